@@ -1,0 +1,39 @@
+// The importable module. Loading it registers the ops; it holds only build facts and switches.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+#include <vector>
+
+#include "backend.h"
+
+namespace {
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto* set : hx::cpu::supported_instruction_sets()) names.emplace_back(set->name);
+  return names;
+}
+
+void use_instruction_set(const std::string& name) {
+  for (const auto* set : hx::cpu::supported_instruction_sets()) {
+    if (name == set->name) {
+      hx::chosen_instruction_set = set;
+      return;
+    }
+  }
+  throw pybind11::value_error("this processor cannot run the '" + name + "' kernels");
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("instruction_sets", instruction_sets, "Those this processor runs, fastest first.");
+  module.def("use_instruction_set", use_instruction_set);
+#ifdef __clang__
+  module.attr("compiler") = "clang " __clang_version__;
+#else
+  module.attr("compiler") = "gcc " __VERSION__;
+#endif
+  module.attr("torch_headers") = HX_TORCH_HEADERS;
+}
