@@ -1,0 +1,22 @@
+"""See inside any PyTorch model at almost no cost.
+
+    import pyhookext as hx
+
+    with hx.watch(model) as mon:
+        model(x).sum().backward()
+    print(mon.report())
+
+The names in `__all__` are the public interface. The submodules are private.
+"""
+
+from pyhookext.errors import Error
+from pyhookext.hooks.callback import hook
+from pyhookext.kernels.backends import backend
+from pyhookext.kernels.binning import Bins
+from pyhookext.monitor.watch import watch
+from pyhookext.statistics.stats import Stats, stats
+from pyhookext.wrappers import unwrap
+
+__version__ = "0.1.0"
+
+__all__ = ["Bins", "Error", "Stats", "backend", "hook", "stats", "unwrap", "watch"]

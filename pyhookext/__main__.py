@@ -1,0 +1,5 @@
+import sys
+
+from pyhookext.cli import main
+
+sys.exit(main())

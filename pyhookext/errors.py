@@ -1,0 +1,42 @@
+"""The library's errors and its one warning."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that pyhookext raises."""
+
+
+class InvalidValueError(Error, ValueError):
+    """An argument has the right type but cannot be used."""
+
+
+class InvalidTypeError(Error, TypeError):
+    """An argument has the wrong type."""
+
+
+class NoDataError(Error, KeyError):
+    """A site has nothing to read."""
+
+    def __str__(self) -> str:
+        # KeyError would quote the whole message.
+        return Exception.__str__(self)
+
+
+class UnsupportedError(Error, RuntimeError):
+    """The request cannot be met on this model or machine."""
+
+
+class Notice(UserWarning):
+    """Something was skipped, or takes a slow path."""
+
+
+def suggestion(wanted: str, known: Iterable[str]) -> str:
+    """A sentence that lists the names closest to `wanted`."""
+    closest = difflib.get_close_matches(wanted, list(known), n=4, cutoff=0)
+    return f"The closest names are {', '.join(map(repr, closest))}." if closest else ""
+
+
+def type_name(value: object) -> str:
+    return type(value).__name__

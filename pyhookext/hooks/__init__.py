@@ -1,0 +1,1 @@
+"""Choosing layers, attaching to them and routing what they see. PyTorch's quirks live here."""

@@ -1,0 +1,196 @@
+"""Tells passes, calls and shards apart, across threads and DataParallel replicas."""
+
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from pyhookext import torch_internals
+
+
+class Pass(NamedTuple):
+    """The `serial`-th pass of one `owner`: a thread, or the name of a tap outside the model."""
+
+    owner: Hashable
+    serial: int
+
+
+class Split(NamedTuple):
+    """How DataParallel divided a batch, and where it gathers the parts."""
+
+    shards: int
+    dim: int
+    output_device: Any
+
+
+class Call(NamedTuple):
+    """Where a tensor belongs. It is bound in the forward pass, and travels with the gradient."""
+
+    during: Pass
+    number: int = 0
+    shard: int = 0
+    split: Split | None = None
+
+
+UNROUTED = Call(Pass(None, 0))
+
+
+@dataclass
+class Lane:
+    """How far one thread or one replica has come."""
+
+    next_pass: Callable[[], Pass]
+    shard: int = 0
+    split: Split | None = None
+    current: Pass | None = None
+    # The outermost module that is running.
+    outermost: str | None = None
+    # What was called from outside the model during this pass.
+    entries: set[Hashable] = field(default_factory=set)
+    calls: dict[Hashable, int] = field(default_factory=dict)
+
+
+class PassTracker:
+    """A pass is one call of the model.
+
+    When its parts are called directly instead, a pass lasts until one of them is called again.
+    """
+
+    def __init__(self, on_pass: Callable[[Pass, int], None]) -> None:
+        self._on_pass = on_pass
+        self._threads = threading.local()
+        self._tap_serials: dict[str, itertools.count[int]] = {}
+        _intercept_data_parallel()
+        with _registry_lock:
+            _trackers.add(self)
+
+    def lane(self) -> Lane:
+        lane: Lane | None = _replica.lanes.get(self) or getattr(self._threads, "lane", None)
+        if lane is None:
+            owner, serials = threading.current_thread(), itertools.count()
+            lane = self._threads.lane = Lane(lambda: Pass(owner, next(serials)))
+        return lane
+
+    def enter(self, name: str) -> None:
+        lane = self.lane()
+        # Meeting the outermost module again means that an interrupt skipped `leave`.
+        if name == "" or lane.outermost in (None, name):
+            self._enter_from_outside(lane, name)
+            lane.outermost = name
+
+    def leave(self, name: str) -> None:
+        lane = self.lane()
+        if lane.outermost == name:
+            lane.outermost = None
+
+    def call(self, name: str, side: str) -> Call:
+        lane, key = self.lane(), (name, side)
+        if lane.outermost is None:
+            self._enter_from_outside(lane, key)
+        assert lane.current is not None
+        number = lane.calls.get(key, 0)
+        lane.calls[key] = number + 1
+        return Call(lane.current, number, lane.shard, lane.split)
+
+    def tap(self, name: str) -> Call:
+        """A tap outside the model has passes of its own, so that it ends none of the model's."""
+        lane = self.lane()
+        if lane.outermost is not None or lane.split is not None:
+            return self.call(name, "tap")
+        own = Pass(name, next(self._tap_serials.setdefault(name, itertools.count())))
+        self._on_pass(own, 0)
+        return Call(own)
+
+    def _enter_from_outside(self, lane: Lane, entry: Hashable) -> None:
+        if lane.current is None or entry == "" or entry in lane.entries or "" in lane.entries:
+            lane.current, lane.entries, lane.calls = lane.next_pass(), set(), {}
+            self._on_pass(lane.current, lane.shard)
+        lane.entries.add(entry)
+
+
+class _ReplicaThread(threading.local):
+    def __init__(self) -> None:
+        self.lanes: dict[PassTracker, Lane] = {}
+
+
+_replica = _ReplicaThread()
+_trackers: weakref.WeakSet[PassTracker] = weakref.WeakSet()
+_registry_lock = threading.Lock()
+
+
+@functools.cache
+def _intercept_data_parallel() -> None:
+    torch_internals.intercept_parallel_apply(_apply_in_lanes)
+
+
+def _apply_in_lanes(
+    apply: Callable[..., Any],
+    dim: int,
+    output_device: Any,
+    replicas: Sequence[Callable[..., Any]],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    with _registry_lock:
+        parents = {tracker: tracker.lane() for tracker in _trackers}
+    if not parents:
+        return apply(replicas, *args, **kwargs)
+    split = Split(len(replicas), dim, output_device)
+    forks = {tracker: _fork(parent, split) for tracker, parent in parents.items()}
+    routed = [
+        functools.partial(_run_replica, replica, {each: forks[each][shard] for each in forks})
+        for shard, replica in enumerate(replicas)
+    ]
+    try:
+        return apply(routed, *args, **kwargs)
+    finally:
+        for tracker, parent in parents.items():
+            _join(parent, forks[tracker])
+
+
+def _run_replica(
+    replica: Callable[..., Any], lanes: dict[PassTracker, Lane], /, *args: Any, **kwargs: Any
+) -> Any:
+    # A lone replica runs on the caller's thread.
+    outer, _replica.lanes = _replica.lanes, lanes
+    try:
+        return replica(*args, **kwargs)
+    finally:
+        _replica.lanes = outer
+
+
+def _fork(parent: Lane, split: Split) -> list[Lane]:
+    """Lanes that go on from `parent`. The n-th pass that each begins is the same pass."""
+    begun: list[Pass] = []
+    lock = threading.Lock()
+
+    def shared_pass(counter: "itertools.count[int]") -> Pass:
+        place = next(counter)
+        with lock:
+            if place == len(begun):
+                begun.append(parent.next_pass())
+        return begun[place]
+
+    return [
+        replace(
+            parent,
+            next_pass=functools.partial(shared_pass, itertools.count()),
+            shard=shard,
+            split=split,
+            entries=set(parent.entries),
+            calls=dict(parent.calls),
+        )
+        for shard in range(split.shards)
+    ]
+
+
+def _join(parent: Lane, lanes: list[Lane]) -> None:
+    furthest = max(lanes, key=lambda lane: lane.current.serial if lane.current else -1)
+    parent.current, parent.entries, parent.calls = furthest.current, furthest.entries, {}
+    for lane in lanes:
+        if lane.current == furthest.current:
+            for key, count in lane.calls.items():
+                parent.calls[key] = max(count, parent.calls.get(key, 0))

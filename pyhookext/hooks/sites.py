@@ -1,0 +1,104 @@
+"""Sites: a name and an `at`. Knows their order, and why one has no data."""
+
+import warnings
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from torch import nn
+
+from pyhookext.errors import InvalidValueError, NoDataError, Notice, suggestion, type_name
+from pyhookext.hooks.selection import Named
+
+Site: TypeAlias = tuple[str, str]
+
+LAYER_ATS = ("input", "output", "grad_input", "grad_output")
+
+
+def parse_at(at: str | Iterable[str], allowed: tuple[str, ...] = LAYER_ATS) -> tuple[str, ...]:
+    chosen = list(at) if isinstance(at, Iterable) and not isinstance(at, str) else [at]
+    if not chosen or any(each not in allowed for each in chosen):
+        raise InvalidValueError(
+            f"Expected at to be one or several of {', '.join(map(repr, allowed))}, "
+            f"but found {at!r}."
+        )
+    return tuple(dict.fromkeys(map(str, chosen)))
+
+
+class Sites:
+    """What one observer was asked to see. Holds no module and no tensor."""
+
+    def __init__(self, named: Named, chosen: Named, ats: tuple[str, ...]) -> None:
+        self.ats = ats
+        self.kinds = {name: type_name(module) for name, module in chosen.items()}
+        # Why a site got nothing, noted when the cause was in sight.
+        self.notes: dict[Site, str] = {}
+        self._places = {name: place for place, name in enumerate(chosen)}
+        self._obstacles = _obstacles(named, chosen)
+        self._announced: set[str] = set()
+
+    def layer_of(self, name: str) -> str:
+        """`"attn"` for `"attn:1"`."""
+        while name not in self._places and ":" in name:
+            name = name.rpartition(":")[0]
+        return name
+
+    def ordered(self, names: Iterable[str]) -> list[str]:
+        """The model's order, then taps."""
+        last = len(self._places)
+        return sorted(names, key=lambda name: (self._places.get(self.layer_of(name), last), name))
+
+    def skip(self, site: Site, reason: str) -> None:
+        """Note that a tensor was left out, and warn once for each reason."""
+        self.notes[site] = f"it was skipped. {reason}"
+        if reason not in self._announced:
+            self._announced.add(reason)
+            message = f"pyhookext skips the {site[1]} of {site[0]!r}, and others like it. {reason}"
+            warnings.warn(message, Notice, stacklevel=2)
+
+    def check_at(self, at: str) -> None:
+        if at not in self.ats:
+            raise NoDataError(
+                f"{at!r} was not observed, only {', '.join(map(repr, self.ats))}. Add it to at=."
+            )
+
+    def no_data(self, site: Site, with_data: Iterable[str], period: str) -> NoDataError:
+        name, at = site
+        return NoDataError(f"No {at} for {name!r}: {self._reason(site, list(with_data), period)}")
+
+    def _reason(self, site: Site, with_data: list[str], period: str) -> str:
+        name, at = site
+        if site in self.notes:
+            return self.notes[site]
+        if not isinstance(name, str):
+            return f"expected a layer's name, but found {type_name(name)}."
+        if name in self._obstacles:
+            return self._obstacles[name]
+        if name not in self._places:
+            advice = suggestion(name, dict.fromkeys([*self._places, *with_data]))
+            return f"no observed layer or tap gave a tensor of that name {period}. {advice}".strip()
+        if at.startswith("grad_"):
+            return f"no gradient has reached it {period}. Run the layer, then call backward()."
+        return (
+            f"the layer did not run {period}. Hooks fire on layer(x), never on a direct call of "
+            "layer.forward(x)."
+        )
+
+
+def _obstacles(named: Named, chosen: Named) -> dict[str, str]:
+    """The names that can be told in advance to get no data, with the reason."""
+    chosen_names = {id(module): name for name, module in chosen.items()}
+    reasons = {}
+    for name, module in named.items():
+        parent, _, child = name.rpartition(".")
+        if id(module) not in chosen_names:
+            reasons[name] = "that layer was not selected. Add it to layers."
+        elif name not in chosen:
+            reasons[name] = f"it is the same module as {chosen_names[id(module)]!r}. Use that name."
+        elif child == "out_proj" and isinstance(named[parent], nn.MultiheadAttention):
+            reasons[name] = (
+                "MultiheadAttention uses the weights of out_proj but never calls it. "
+                f"Observe {parent!r}, whose output is the same."
+            )
+        elif type(module).forward is nn.Module.forward and "forward" not in vars(module):
+            reasons[name] = f"a {type_name(module)} is never called. Select its children."
+    return reasons

@@ -1,0 +1,1 @@
+"""The ops: native, and the same in plain torch."""

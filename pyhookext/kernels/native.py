@@ -1,0 +1,53 @@
+"""Loads the compiled module, and completes the ops that it registers."""
+
+import importlib
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from pyhookext.errors import InvalidValueError
+
+
+def _why_missing() -> str:
+    package = Path(__file__).parent.parent
+    if (package.parent / "csrc").is_dir():
+        return (
+            f"Python imported the source folder {package}, which has no compiled module. Start "
+            "Python in another folder, or build in place with `pip install -e .`"
+        )
+    return (
+        "pyhookext was installed without its compiled module. Install GCC or Clang and Python's "
+        "headers, then reinstall it with `--no-cache-dir`"
+    )
+
+
+def _load() -> tuple[ModuleType | None, str]:
+    if importlib.util.find_spec("pyhookext._C") is None:
+        return None, _why_missing()
+    try:
+        return importlib.import_module("pyhookext._C"), ""
+    except ImportError as error:
+        return None, f"the compiled module did not load ({error}). Reinstall pyhookext"
+
+
+def _check_devices(*arguments: object) -> None:
+    """All that the ops do on fake and meta tensors, since they return nothing."""
+    devices = {str(each.device) for each in arguments if isinstance(each, torch.Tensor)}
+    if len(devices) > 1:
+        raise InvalidValueError(
+            f"Expected the input and its state on one device, but found {sorted(devices)}."
+        )
+
+
+extension, missing_because = _load()
+
+if extension is not None:
+    accumulate = torch.ops.pyhookext.accumulate.default
+
+    _library = torch.library.Library("pyhookext", "FRAGMENT")
+    for _op in ("accumulate",):
+        # Nothing here is differentiable, so callers need not pay for a detach.
+        _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"pyhookext::{_op}", _check_devices, lib=_library)

@@ -1,0 +1,1 @@
+"""`hx.watch`: running statistics for every site of a model."""

@@ -1,0 +1,198 @@
+"""`hx.stats` and the `Stats` that it returns."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
+from pyhookext.kernels.accumulate import accumulator
+from pyhookext.kernels.binning import Bins, binning_for, edges
+from pyhookext.kernels.state import State
+from pyhookext.statistics.distribution import Distribution, Histogram
+from pyhookext.statistics.figures import figures
+from pyhookext.statistics.values import dense_parts
+
+_Number = TypeVar("_Number", int, float)
+
+
+class _Figure(Generic[_Number]):
+    """A read-only attribute of `Stats`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, stats: "Stats | None", owner: type) -> _Number:
+        value: Any = self if stats is None else stats._figures[self._name]
+        return value  # type: ignore[no-any-return]
+
+    def __set__(self, stats: "Stats", value: _Number) -> None:
+        raise AttributeError(f"Stats never change, so {self._name} cannot be set.")
+
+
+class Stats:
+    """The statistics of everything that was seen. They reach the host when first read.
+
+    `count` covers every element. The floats cover the finite ones; with none, `l1` and `l2` are 0
+    and the rest NaN. `a + b` gives the statistics of both inputs together.
+    """
+
+    count = _Figure[int]()
+    nan = _Figure[int]()
+    posinf = _Figure[int]()
+    neginf = _Figure[int]()
+    zeros = _Figure[int]()
+    mean = _Figure[float]()
+    std = _Figure[float]()
+    min = _Figure[float]()
+    max = _Figure[float]()
+    absmax = _Figure[float]()
+    rms = _Figure[float]()
+    l1 = _Figure[float]()
+    l2 = _Figure[float]()
+
+    def __init__(self, state: State) -> None:
+        """Takes over `state`, which nothing may write from here on."""
+        self._state = state
+
+    @property
+    def histogram(self) -> Histogram | None:
+        """The counts per bin, or None if the histogram was off."""
+        counters, binning = self._host.counters, self._host.binning
+        if counters is None or binning is None:
+            return None
+        below, above = int(counters[0]), int(counters[-1])
+        return Histogram(counters[1:-1].clone(), edges(binning), below, above)
+
+    @overload
+    def quantile(self, q: float) -> float: ...
+    @overload
+    def quantile(self, q: Sequence[float] | Tensor) -> Tensor: ...
+    def quantile(self, q: float | Sequence[float] | Tensor) -> float | Tensor:
+        """`torch.quantile` of the finite elements, to within 1.6% with the default bins."""
+        return _quantile(self._distribution, q, self.min, self.max)
+
+    @overload
+    def abs_quantile(self, q: float) -> float: ...
+    @overload
+    def abs_quantile(self, q: Sequence[float] | Tensor) -> Tensor: ...
+    def abs_quantile(self, q: float | Sequence[float] | Tensor) -> float | Tensor:
+        """The quantile of the magnitudes: the usual clipping range for quantisation."""
+        return _quantile(self._distribution.magnitudes(), q, None, self.absmax)
+
+    def overflow(self, dtype: torch.dtype) -> float:
+        """The share of finite elements that lie past the range of `dtype`, to within one bin."""
+        lowest, highest, _ = _limits(dtype)
+        values = self._distribution
+        # Mirrored, so that a value equal to a limit counts as inside on both sides.
+        mirrored = Distribution(-values.highs, -values.lows, values.counts, values.zeros)
+        nonzero = values.total - values.zeros
+        outside = 2 * nonzero - values.count_up_to(highest) - mirrored.count_up_to(-lowest)
+        # The extremes are exact, so a lone outlier is never rounded away.
+        known = (self.max > highest) + (self.min < lowest)
+        return max(outside, known) / max(values.total, 1)
+
+    def underflow(self, dtype: torch.dtype) -> float:
+        """The share of finite elements that a cast to `dtype` makes zero, to within one bin."""
+        values = self._distribution
+        return values.magnitudes().count_up_to(_limits(dtype)[2]) / max(values.total, 1)
+
+    def __add__(self, other: "Stats") -> "Stats":
+        if not isinstance(other, Stats):
+            return NotImplemented
+        if self._state.binning != other._state.binning:
+            raise InvalidValueError(
+                f"Expected Stats with the same bins, but found {self._state.binning} and "
+                f"{other._state.binning}. Pass the same histogram= for both."
+            )
+        return Stats(self._state + other._state)
+
+    def __radd__(self, other: int) -> "Stats":
+        # `sum` starts from 0.
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __repr__(self) -> str:
+        shown = [f"count={self.count}"]
+        shown += [f"{name}={self._figures[name]:.4g}" for name in ("mean", "std", "min", "max")]
+        counts = ("zeros", "nan", "posinf", "neginf")
+        shown += [f"{name}={self._figures[name]}" for name in counts if self._figures[name]]
+        return f"Stats({', '.join(shown)})"
+
+    @cached_property
+    def _host(self) -> State:
+        return self._state.to_host()
+
+    @cached_property
+    def _figures(self) -> dict[str, Any]:
+        return {name: value.item() for name, value in figures(self._host.moments).items()}
+
+    @cached_property
+    def _distribution(self) -> Distribution:
+        histogram = self.histogram
+        if histogram is None:
+            raise InvalidValueError(
+                "Expected a histogram to estimate from, but it was off. Pass histogram=True."
+            )
+        return Distribution.of(histogram, self.min, self.max, self.zeros)
+
+
+class Bars(NamedTuple):
+    low: float
+    high: float
+    counts: list[float]
+
+
+def bars(stats: Stats, n: int) -> Bars:
+    """Equal-width bars for drawing. A lone outlier would flatten them, so 0.1% per side is cut."""
+    low, high = stats.quantile([0.001, 0.999]).tolist()
+    return Bars(low, high, stats._distribution.bars(n, low, high).tolist())
+
+
+def _quantile(values: Distribution, q: Any, low: float | None, high: float) -> float | Tensor:
+    try:
+        levels = torch.as_tensor(q, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidTypeError(f"Expected q to be a number or several, but found {q!r}.") from error
+    if not ((levels >= 0) & (levels <= 1)).all():
+        raise InvalidValueError(
+            f"Expected q from 0 to 1, but found {q!r}. The 99th percentile is 0.99."
+        )
+    result = values.quantile(levels, low, high) if values.total else levels * math.nan
+    return result if levels.dim() or isinstance(q, Tensor) else result.item()
+
+
+def _limits(dtype: torch.dtype) -> tuple[float, float, float]:
+    """The lowest and highest value of `dtype`, and the largest magnitude that it makes zero."""
+    if not isinstance(dtype, torch.dtype) or dtype.is_complex or dtype == torch.bool:
+        raise InvalidTypeError(
+            f"Expected a float or integer dtype such as torch.float16, but found {dtype!r}."
+        )
+    if not dtype.is_floating_point:
+        return torch.iinfo(dtype).min, torch.iinfo(dtype).max, math.nextafter(1, 0)
+    # The lowest bit alone is the smallest positive value; finfo's eps is wrong for some fp8 types.
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+    smallest = torch.ones((), dtype=bits, device="cpu").view(dtype).item()
+    return -torch.finfo(dtype).max, torch.finfo(dtype).max, smallest / 2
+
+
+def stats(x: Tensor, *, histogram: bool | Bins = True) -> Stats:
+    """Counts, moments, norms and a histogram of `x`, from one pass on its own device.
+
+        s = hx.stats(x)
+        s.mean, s.std, s.nan, s.abs_quantile(0.999), s.overflow(torch.float16)
+
+    `histogram=True` needs no range. `hx.Bins(n, low, high)` gives equal-width bins.
+    """
+    if not isinstance(x, Tensor):
+        raise InvalidTypeError(
+            f"Expected a tensor, but found {type_name(x)}. Convert it with torch.as_tensor."
+        )
+    binning, parts = binning_for(histogram), dense_parts(x)
+    state = State.empty(x.device, binning)
+    add = accumulator(state)
+    for part in parts:
+        add(part)
+    return Stats(state)

@@ -1,0 +1,136 @@
+"""Every private PyTorch interface that the library touches."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import _disable_current_modes
+
+# The attributes under which torch.compile, FSDP1 and checkpoint_wrapper keep what they wrap.
+WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+_graph_task_id = torch._C._current_graph_task_id
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_functorch_active = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+
+
+def in_backward() -> bool:
+    return _graph_task_id() != -1
+
+
+def in_plain_eager() -> bool:
+    """Whether no transform, tracer or dispatch mode is watching the ops that run."""
+    return not (_dispatch_modes() or _functorch_active() or _jit_tracing())
+
+
+def active_transform() -> str | None:
+    """What is running whose tensors have no values of their own to read."""
+    if _functorch_active():
+        return "vmap or another torch.func transform"
+    return "torch.jit.trace" if _jit_tracing() else None
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Hide our ops from selective checkpointing, which replays ops by their position."""
+    return _disable_current_modes()
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Whether `is_grads_batched` or a vectorised Jacobian made this gradient."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(gradient))
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def backward_keeps_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def running_backward_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def in_function_forward() -> bool:
+    """Whether a custom autograd Function's forward, such as a reentrant checkpoint, is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def outermost_function_node() -> Any:
+    """The node of the outermost custom Function whose forward is running, or None.
+
+    Autograd has no accessor for it, but it is the `ctx` argument on the Python stack.
+    """
+    node = None
+    for frame in _callers():
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            first = frame.f_locals.get(code.co_varnames[0])
+            node = first if isinstance(first, BackwardCFunction) else node
+    return node
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """A counter, shared by all views of a tensor, that in-place ops advance."""
+    return tensor._version
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's own part of a DTensor or of a pending collective; otherwise `tensor`."""
+    dtensors = sys.modules.get("torch.distributed.tensor")
+    if dtensors and isinstance(tensor, dtensors.DTensor):
+        tensor = tensor.detach().to_local()
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
+        tensor = tensor.wait()
+    return tensor
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Unlike `named_children`, this keeps every name of a shared child."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def hook_behind(handle: torch.utils.hooks.RemovableHandle) -> Any:
+    """The hook that `handle` would remove, or None."""
+    return (handle.hooks_dict_ref() or {}).get(handle.id)
+
+
+def intercept_parallel_apply(interceptor: Any) -> None:
+    """Route DataParallel's replicas through `interceptor(apply, dim, output_device, *args)`.
+
+    Nothing on a replica tells its place in the batch, and a model that was hooked before it was
+    wrapped has no wrapper to hook. This one function serves the class and `data_parallel()` alike.
+    """
+    home: Any = sys.modules["torch.nn.parallel.data_parallel"]
+    apply = home.parallel_apply
+
+    def parallel_apply(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_locals
+        settings = vars(caller["self"]) if "self" in caller else caller
+        dim, output_device = settings.get("dim", 0), settings.get("output_device")
+        return interceptor(apply, dim, output_device, *args, **kwargs)
+
+    home.parallel_apply = parallel_apply
