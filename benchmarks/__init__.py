@@ -1,0 +1,1 @@
+"""Speed and memory beside fair baselines. Run with `make bench`."""

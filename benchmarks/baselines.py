@@ -1,0 +1,52 @@
+"""What people write without this library."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def mean_norm_histc(x: Tensor) -> tuple[Tensor, ...]:
+    return x.mean(), x.norm(), torch.histc(x)
+
+
+def same_moments(x: Tensor) -> tuple[Tensor, ...]:
+    """Every count and float of `Stats`, over the finite elements, with no sync."""
+    finite = x.isfinite()
+    cleaned = x.where(finite, 0)
+    count = finite.sum()
+    mean = cleaned.sum() / count
+    return (
+        x.isnan().sum(),
+        x.isposinf().sum(),
+        x.isneginf().sum(),
+        (x == 0).sum(),
+        mean,
+        (x - mean).where(finite, 0).norm() / (count - 1).sqrt(),
+        x.where(finite, math.inf).amin(),
+        x.where(finite, -math.inf).amax(),
+        cleaned.abs().sum(),
+        cleaned.norm(),
+    )
+
+
+def same_figures(x: Tensor) -> tuple[Tensor, ...]:
+    """Those and the same logarithmic histogram, which torch counts faster than `histc`."""
+    keys = (x.float().view(torch.int32).flatten() >> 18) & 0x3FFF
+    return *same_moments(x), torch.bincount(keys, minlength=2**14)
+
+
+def hook_leaves(model: nn.Module, see: Callable[[Tensor], Any], gradients: bool = False) -> None:
+    def see_gradient(gradient: Tensor) -> None:
+        see(gradient)
+
+    def hook(module: nn.Module, args: Any, output: Any) -> None:
+        see(output.detach())
+        if gradients and output.requires_grad:
+            output.register_hook(see_gradient)
+
+    for module in model.modules():
+        if not any(module.children()):
+            module.register_forward_hook(hook)

@@ -1,0 +1,71 @@
+"""The other tools that a user might pick. Those that are not installed are left out."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import pyhookext as hx
+from benchmarks import models
+from benchmarks.baselines import mean_norm_histc, same_figures, same_moments
+from benchmarks.timing import Race, heading, row
+
+
+def optional(name: str) -> Any:
+    if importlib.util.find_spec(name):
+        return importlib.import_module(name)
+    print(f"  {name} is not installed; see requirements/peers.txt")
+    return None
+
+
+def one_tensor(power: int) -> None:
+    heading(f"Speed-up of hx.stats over peers, 2^{power} float32")
+    pairs: dict[str, tuple[Callable[[Tensor], object], Any]] = {
+        "the same figures under torch.compile": (torch.compile(same_figures, dynamic=False), True),
+        "the same, no histogram": (torch.compile(same_moments, dynamic=False), False),
+    }
+    if fast := optional("fast_histogram"):
+        pairs["fast-histogram (100 bins, one thread, no other figure)"] = (
+            lambda x: fast.histogram1d(x.numpy(), 100, (-4, 4)),
+            hx.Bins(100, -4, 4),
+        )
+    for label, (peer, histogram) in pairs.items():
+        runners = {"peer": peer, "ours": functools.partial(hx.stats, histogram=histogram)}
+        row(label, Race(runners, lambda: torch.randn(2**power), rounds=11).ratio("peer", "ours"))
+
+
+def torchlens(workload: models.Workload) -> None:
+    heading(f"torchlens, forward pass, time over bare: {workload.name}")
+    lens = optional("torchlens")
+    if not lens:
+        return
+    traced = workload.copy()
+
+    @torch.no_grad()
+    def summarise(x: Tensor) -> None:
+        for layer in lens.trace(traced, x):
+            if layer.out is not None and layer.out.is_floating_point():
+                mean_norm_histc(layer.out)
+
+    runners: dict[str, Callable[[Tensor], object]] = {
+        "bare": models.forward(workload.copy()),
+        "trace": torch.no_grad()(lambda x: lens.trace(traced, x)),
+        "summarise": summarise,
+    }
+    race = Race(runners, workload.make_input, rounds=5, warm_up=1)
+    row("trace, which keeps every op's output", race.ratio("trace", "bare"))
+    row("trace, then mean + norm + histc of each", race.ratio("summarise", "bare"))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    one_tensor(20)
+    one_tensor(24)
+    # Last, because it wraps torch's functions for the rest of the process.
+    torchlens(models.resnet18())
+    torchlens(models.distilgpt2())
