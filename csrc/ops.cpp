@@ -11,8 +11,8 @@ namespace {
 
 cpu::Context cpu_context(const Tensor& input) {
   STD_TORCH_CHECK(input.is_cpu(), "this build has no kernel for ", device_name(input));
-  return {*chosen_instruction_set, [](int64_t tasks, const cpu::TaskRange& run) {
-            torch::stable::parallel_for(0, tasks, 1, run);
+  return {*chosen_instruction_set, [](int64_t tasks, int64_t grain, const cpu::TaskRange& run) {
+            torch::stable::parallel_for(0, tasks, grain, run);
           }};
 }
 

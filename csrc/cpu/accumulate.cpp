@@ -3,13 +3,13 @@
 #include "cpu/scanner.h"
 #include "cpu/state_lock.h"
 #include "cpu/tally.h"
+#include "cpu/tasks.h"
 
 namespace hx::cpu {
 namespace {
 
 // Tasks depend on the size alone and merge in order, so the thread count changes no result.
-constexpr int64_t kMinTaskBlocks = 8;
-constexpr int64_t kMaxTasks = 256;
+constexpr int64_t kMinTaskBlocks = 2;
 
 template <class Source, class T>
 void scan(const View& view, int64_t begin, int64_t end, Scanner<T>& scanner) {
@@ -28,15 +28,14 @@ Moments moments_of(const Context& context, const View& view, const Histogram& hi
       kBlockElements * greater(kMinTaskBlocks, ceil_div(view.numel, kMaxTasks * kBlockElements));
   const int64_t tasks = ceil_div(view.numel, task_size);
   Moments parts[kMaxTasks];
-  const auto run = [&](int64_t first, int64_t end) {
+  run_tasks(context, tasks, view.numel, [&](TaskQueue& queue) {
     Tally tally(histogram, view.repeats);
     Scanner<SweptAs<Source>> scanner(context.isa, tally);
-    for (int64_t task = first; task < end; ++task) {
+    for (int64_t task; queue.take(task);) {
       scan<Source>(view, task * task_size, lesser((task + 1) * task_size, view.numel), scanner);
       parts[task] = scanner.finish();
     }
-  };
-  tasks == 1 ? run(0, 1) : context.parallel_for(tasks, run);
+  });
 
   Moments whole{};
   for (int64_t task = 0; task < tasks; ++task) whole = merged(whole, parts[task]);

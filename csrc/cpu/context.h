@@ -12,8 +12,8 @@ using TaskRange = std::function<void(int64_t first, int64_t end)>;
 
 struct Context {
   const InstructionSet& isa;
-  // Splits [0, tasks) into ranges, and returns when all have run.
-  void (*parallel_for)(int64_t tasks, const TaskRange& run);
+  // Splits [0, tasks) into ranges of about `grain` or more, and returns when all have run.
+  void (*parallel_for)(int64_t tasks, int64_t grain, const TaskRange& run);
 };
 
 }  // namespace hx::cpu

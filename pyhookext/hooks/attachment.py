@@ -104,7 +104,9 @@ class Attachment:
                 hook.listener = self
 
     def cross(self, name: str, entering: bool) -> None:
-        if self.passes and not (torch_internals.in_backward() or torch_internals.active_transform()):
+        if self.passes and not (
+            torch_internals.in_backward() or torch_internals.active_transform()
+        ):
             self.passes.enter(name) if entering else self.passes.leave(name)
 
     def tap(self, name: str, tensor: Tensor) -> None:

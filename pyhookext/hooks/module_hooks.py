@@ -42,7 +42,9 @@ class InputHook(ModuleHook):
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self.listener is not None:
-            _eager(self.listener.observe)(self.name, "input", suffixed_arguments(args, kwargs), None)
+            _eager(self.listener.observe)(
+                self.name, "input", suffixed_arguments(args, kwargs), None
+            )
 
 
 class OutputHook(ModuleHook):

@@ -107,7 +107,9 @@ def counter_indices(binning: Binning, values: Tensor) -> Tensor:
 @functools.cache
 def _magnitude_edges(device: torch.device) -> Tensor:
     """The positive edges as float32, in which the last, 2^128, reads as infinity."""
-    fine_start, fine_end = (_KEYS_PER_OCTAVE * e for e in (_FIRST_FINE_EXPONENT, _END_FINE_EXPONENT))
+    fine_start, fine_end = (
+        _KEYS_PER_OCTAVE * e for e in (_FIRST_FINE_EXPONENT, _END_FINE_EXPONENT)
+    )
     ranges = [
         (_KEYS_PER_OCTAVE, fine_start, _KEYS_PER_OCTAVE),
         (fine_start, fine_end, 1),

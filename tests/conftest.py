@@ -1,0 +1,43 @@
+import os
+import warnings
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from pyhookext.errors import Notice
+from pyhookext.kernels import backends
+from tests.support import forget_backend
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Two threads still exercise the parallel paths, without crowding out the other workers.
+    torch.set_num_threads(2)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=backends.cpu_backends())
+def backend(request, monkeypatch):
+    """Runs the test once for each CPU backend that this machine has."""
+    monkeypatch.setenv(backends.FORCING_VARIABLE, request.param)
+    forget_backend()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Notice)
+        backends.is_native(torch.device("cpu"))
+    yield request.param
+    monkeypatch.undo()
+    forget_backend()
+    backends.choose(torch.device("cpu"))
