@@ -9,7 +9,7 @@ import torch
 
 import pyhookext as hx
 
-SUITES = ("statistics", "watch", "peers")
+SUITES = ("statistics", "watch", "capture", "channels", "store", "checkpoints", "peers")
 
 
 def processor() -> str:
