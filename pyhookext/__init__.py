@@ -9,6 +9,13 @@
 The names in `__all__` are the public interface. The submodules are private.
 """
 
+from pyhookext.checkpoints.loading import load_checkpoint
+from pyhookext.checkpoints.reading import read_checkpoint
+from pyhookext.checkpoints.remapping import remap_on_load
+from pyhookext.checkpoints.saving import save_checkpoint
+from pyhookext.devices.locating import placement
+from pyhookext.devices.moving import move
+from pyhookext.devices.resolving import resolve_device
 from pyhookext.errors import Error
 from pyhookext.hooks.callback import hook
 from pyhookext.kernels.backends import backend
@@ -19,4 +26,20 @@ from pyhookext.wrappers import unwrap
 
 __version__ = "0.1.0"
 
-__all__ = ["Bins", "Error", "Stats", "backend", "hook", "stats", "unwrap", "watch"]
+__all__ = [
+    "Bins",
+    "Error",
+    "Stats",
+    "backend",
+    "hook",
+    "load_checkpoint",
+    "move",
+    "placement",
+    "read_checkpoint",
+    "remap_on_load",
+    "resolve_device",
+    "save_checkpoint",
+    "stats",
+    "unwrap",
+    "watch",
+]

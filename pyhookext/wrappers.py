@@ -1,6 +1,6 @@
 """Seeing through DataParallel, DDP, FSDP, torch.compile and checkpoint wrappers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -32,4 +32,31 @@ def named_layers(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Mod
     model = unwrap(model)
     yield name, model
     for child_name, child in children(model).items():
-        yield from named_layers(child, f"{name}.{child_name}" if name else child_name)
+        yield from named_layers(child, join(name, child_name))
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def plain_names(model: nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """What each of the model's dotted keys would be if no wrapper were there.
+
+    The model decides, so a real child named `module` stays.
+    """
+    known: dict[str, tuple[str, nn.Module | None]] = {"": ("", model)}
+
+    def follow(path: str) -> tuple[str, nn.Module | None]:
+        if path not in known:
+            above, _, segment = path.rpartition(".")
+            name, module = follow(above)
+            own = children(module) if module is not None else {}
+            inner = wrapped_attribute(module) if module is not None else None
+            # Checkpoint wrappers and FSDP1 leave their own segment out of their keys.
+            while inner in WRAPPED_ATTRIBUTES and segment not in own:
+                own, inner = children(own[inner]), wrapped_attribute(own[inner])
+            known[path] = name if segment == inner else join(name, segment), own.get(segment)
+        return known[path]
+
+    split = ((key, *key.rpartition(".")) for key in keys)
+    return {key: join(follow(path)[0], leaf) for key, path, _, leaf in split}

@@ -1,0 +1,1 @@
+"""Reading, matching, loading and saving checkpoints."""

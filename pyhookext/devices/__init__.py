@@ -1,0 +1,1 @@
+"""Choosing a device, moving things to it, and seeing where they are."""
