@@ -59,27 +59,41 @@ inline void check_has_memory(const Tensor& tensor, const char* name) {
                   needed, " bytes of storage, but found ", bytes, "; it has been freed");
 }
 
-inline View view_of(const Tensor& tensor) {
+inline Layout layout_of(const Tensor& tensor, const char* name) {
   const DType dtype = dtype_of(tensor);
-  check_has_memory(tensor, "the input");
-  return view_in_memory_order(tensor.const_data_ptr(), dtype, tensor.dim(), tensor.sizes().data(),
-                              tensor.strides().data());
+  check_has_memory(tensor, name);
+  return {tensor.const_data_ptr(), dtype, tensor.dim(), tensor.sizes().data(),
+          tensor.strides().data()};
 }
 
-// The memory of a state tensor, which holds `words` int64 values beside `input`.
-inline int64_t* state_words(const Tensor& state, const char* name, int64_t words,
-                            const Tensor& input) {
-  STD_TORCH_CHECK(state.is_cpu() == input.is_cpu() && state.is_cuda() == input.is_cuda() &&
-                      (state.is_cpu() || state.get_device_index() == input.get_device_index()),
-                  "expected ", name, " on the input's device, ", device_name(input),
-                  ", but found it on ", device_name(state));
-  STD_TORCH_CHECK(scalar_type_of(state) == ScalarType::Long, "expected ", name,
-                  " to be int64, but found ", torch::headeronly::toString(scalar_type_of(state)));
-  check_has_memory(state, name);
-  STD_TORCH_CHECK(state.numel() == words, "expected ", name, " to have ", words,
-                  " elements, but found ", state.numel());
-  STD_TORCH_CHECK(state.is_contiguous(), "expected ", name, " to be contiguous");
-  return static_cast<int64_t*>(state.mutable_data_ptr());
+inline void check_beside(const Tensor& tensor, const char* name, const Tensor& input) {
+  const bool beside = input.is_cpu() ? tensor.is_cpu()
+                                     : tensor.is_cuda() && input.is_cuda() &&
+                                           tensor.get_device_index() == input.get_device_index();
+  STD_TORCH_CHECK(beside, "expected ", name, " on the input's device, ", device_name(input),
+                  ", but found it on ", device_name(tensor));
+}
+
+// The memory of a contiguous tensor of `numel` elements on the device of `input`.
+inline void* buffer_of(const Tensor& tensor, const char* name, ScalarType type, int64_t numel,
+                       const Tensor& input) {
+  using torch::headeronly::toString;
+  check_beside(tensor, name, input);
+  STD_TORCH_CHECK(scalar_type_of(tensor) == type, "expected ", name, " to be ",
+                  type == ScalarType::Long ? "int64" : toString(type), ", but found ",
+                  toString(scalar_type_of(tensor)));
+  check_has_memory(tensor, name);
+  STD_TORCH_CHECK(tensor.numel() == numel, "expected ", name, " to have ", numel,
+                  " elements, but found ", tensor.numel());
+  STD_TORCH_CHECK(tensor.is_contiguous(), "expected ", name, " to be contiguous");
+  return tensor.mutable_data_ptr();
+}
+
+// State lives in int64 tensors, whatever the fields of its records are.
+template <class Record>
+Record* records_of(const Tensor& state, const char* name, int64_t count, const Tensor& input) {
+  const int64_t words = count * static_cast<int64_t>(sizeof(Record) / sizeof(int64_t));
+  return static_cast<Record*>(buffer_of(state, name, ScalarType::Long, words, input));
 }
 
 }  // namespace hx

@@ -7,6 +7,7 @@
 
 namespace hx {
 
-inline std::atomic<const cpu::InstructionSet*> chosen_instruction_set{cpu::supported_instruction_sets().front()};
+inline std::atomic<const cpu::InstructionSet*> chosen_instruction_set{
+    cpu::supported_instruction_sets().front()};
 
 }  // namespace hx

@@ -24,6 +24,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -98,3 +98,52 @@ def tensors(draw):
         x.view(-1)[draw(st.integers(0, x.numel() - 1))] = value
     x = x.to(draw(st.sampled_from(FLOATS))).permute(draw(st.permutations(range(len(shape)))))
     return x[tuple(slice(None, None, draw(st.sampled_from([1, 1, 2]))) for _ in shape)]
+
+
+def some(*shape, share=0.7):
+    return torch.rand(shape) < share
+
+
+def padding(batch, tokens):
+    return torch.arange(tokens) < torch.randint(tokens + 1, (batch, 1))
+
+
+def awkward_columns(dtype):
+    x = torch.randn(700, 21, dtype=torch.float64)
+    x[:, 1], x[:, 2], x[:, 3], x[:, 4] = 0, 0.3, x[:, 3] + 1e4, x[:, 4].relu()
+    x[:, 5], x[:, 6], x[:, 7] = x[:, 5] * 1e30, x[:, 6] * 1e-30, math.nan
+    x[0, 8], x[699, 9], x[350, 10], x[3, 11], x[5, 20] = 1e9, -1e25, math.inf, math.nan, -math.inf
+    x[:350, 12] += 1e6
+    return x.to(dtype)
+
+
+# A tensor, its channel dimension and a mask.
+CHANNELS = {
+    "channels first": lambda: (torch.randn(5, 9_001), 0, None),
+    "nchw": lambda: (torch.randn(6, 7, 41, 43), 1, None),
+    "nchw, small maps": lambda: (torch.randn(6, 300, 3, 3).relu(), 1, some(6)),
+    "channels-last": lambda: (torch.randn(3, 20, 30, 33).permute(0, 3, 1, 2), 1, None),
+    "three channels last": lambda: (torch.randn(30_000, 3), 1, some(30_000)),
+    "tokens": lambda: (torch.randn(9, 500, 17) + 5, 2, padding(9, 500)),
+    "wide rows": lambda: (torch.randn(3, 11, 600), 2, some(3, 11)),
+    "several bands": lambda: (torch.randn(3, 4_100).bfloat16(), 1, None),
+    "tokens first in memory": lambda: (torch.randn(50, 4, 32).transpose(0, 1), 2, some(4, 50)),
+    "sliced rows": lambda: (torch.randn(40, 6, 90)[:, 1:, 7:47], 2, some(5, 40).T),
+    "every other channel": lambda: (torch.randn(200, 40)[:, ::2], 1, None),
+    "broadcast rows": lambda: (torch.randn(1, 30, 16).expand(4, 30, 16), 2, some(4, 30)),
+    "broadcast channels": lambda: (torch.randn(100, 1).expand(100, 18), 1, None),
+    "broadcast, no mask": lambda: (torch.randn(1, 30, 16).expand(4, 30, 16), 2, None),
+    "mask of every element": lambda: (torch.randn(300, 33), 1, some(300, 33)),
+    "mask over the channels": lambda: (torch.randn(9, 8, 700), 1, some(9, 8)),
+    "nothing kept": lambda: (torch.randn(9, 16), 1, some(9, share=0)),
+    "nan under the mask": lambda: (
+        planted(torch.randn(40, 16), slice(20), math.nan),
+        1,
+        torch.arange(40) >= 20,
+    ),
+    "one dimension": lambda: (torch.randn(19), 0, None),
+    "no rows": lambda: (torch.randn(0, 16), 1, None),
+    "integers": lambda: (torch.randint(-9, 9, (300, 18)), 1, some(300)),
+    **{f"awkward {d}": lambda d=d: (awkward_columns(d), 1, None) for d in FLOATS},
+    "awkward rows": lambda: (awkward_columns(torch.float32).T.contiguous(), 0, None),
+}

@@ -1,4 +1,4 @@
-"""The figures by NumPy in float64, sharing no code with the library, and the promised tolerances."""
+"""The figures by NumPy in float64, with no code of the library, and the promised tolerances."""
 
 import math
 
@@ -75,3 +75,27 @@ def assert_stats(stats, *tensors, bins=None):
     assert_figures(lambda name: getattr(stats, name), values)
     if stats.histogram is not None:
         assert_histogram(stats.histogram, values, bins)
+
+
+def assert_channels(stats, tensors, dim, masks=None, bins=None):
+    """`stats` must describe what `masks` keep of `tensors`, whole and per channel."""
+    rows = []
+    for tensor, mask in zip(tensors, masks or [None] * len(tensors), strict=True):
+        kept = torch.ones((), dtype=torch.bool) if mask is None else mask.cpu().bool()
+        kept = kept.reshape(*kept.shape, *[1] * (tensor.dim() - kept.dim())).expand_as(tensor)
+        pairs = zip(tensor.cpu().double().unbind(dim), kept.unbind(dim), strict=True)
+        rows.append([values[keep] for values, keep in pairs])
+    assert_stats(stats, torch.empty(0), *(each for row in rows for each in row), bins=bins)
+    channels = stats.channels
+    assert len(channels) == len(rows[0])
+    for c, parts in enumerate(zip(*rows, strict=True)):
+        assert_figures(lambda name, c=c: getattr(channels, name)[c].item(), values_of(*parts))
+
+
+def assert_same_bits(found, expected):
+    """Bit for bit, but for the payload of NaN."""
+    assert found.dtype == expected.dtype
+    if found.is_floating_point() and found.itemsize > 1:
+        assert torch.equal(found.isnan(), expected.isnan())
+        found, expected = (x.masked_fill(x.isnan(), 1) for x in (found, expected))
+    assert torch.equal(*(x.flatten().contiguous().view(torch.uint8) for x in (found, expected)))

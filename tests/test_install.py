@@ -70,9 +70,9 @@ def test_without_a_compiler_it_installs_and_says_why_it_is_slow(source, venv):
 
 def test_torch_is_requested_only_where_there_is_none(tmp_path):
     python("-m", "venv", "--without-pip", tmp_path / "empty")
-    tools = tmp_path / "tools"
-    shutil.copytree(Path(pytest.importorskip("setuptools").__file__).parent, tools / "setuptools")
-    shutil.copytree(Path(__import__("_distutils_hack").__file__).parent, tools / "_distutils_hack")
+    tools, installed = tmp_path / "tools", Path(sysconfig.get_path("purelib"))
+    for each in (*installed.glob("setuptools*"), installed / "_distutils_hack"):
+        shutil.copytree(each, tools / each.name)
     program = "import backend; print(backend.get_requires_for_build_wheel())"
     path = f"{ROOT / 'build_support'}:{tools}"
     project = tmp_path / "project"

@@ -23,8 +23,6 @@ struct Moments {
   double max;
 };
 
-constexpr int64_t kMomentsWords = sizeof(Moments) / sizeof(int64_t);
-
 // Chan's pairwise update, scaled so that no intermediate overflows or underflows.
 HX_HOST_DEVICE Moments merged(const Moments& a, const Moments& b) {
   Moments both = a.finite ? a : b;

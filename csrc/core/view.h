@@ -1,4 +1,4 @@
-// A tensor as the kernels see it: a pointer and strides, in the order that memory is best read.
+// A tensor as the kernels see it: a pointer and strides, with as few axes as will do.
 #pragma once
 
 #include <cstdint>
@@ -10,66 +10,124 @@ namespace hx {
 
 // Enough for any tensor: axes of size 1 are dropped, and the element count fits in 63 bits.
 constexpr int kMaxAxes = 63;
+constexpr int64_t kNoChannelDim = -1;
+
+// A tensor as torch describes it. Strides count elements.
+struct Layout {
+  const void* data;
+  DType dtype;
+  int64_t rank;
+  const int64_t* sizes;
+  const int64_t* strides;
+};
 
 struct Axis {
   int64_t size;
-  int64_t stride;  // In elements.
+  int64_t stride;
+  int64_t mask_stride;
+};
+
+struct Offset {
+  int64_t element;
+  int64_t mask;
 };
 
 struct View {
   const void* data;
+  const uint8_t* mask;  // Non-zero keeps an element. Null keeps all.
   DType dtype;
-  int64_t numel;
+  int rank;         // At least 1. axes[0] is the innermost.
+  int64_t numel;    // Of one channel: the product of the sizes of `axes`.
   int64_t repeats;  // How often each element counts: broadcast axes are read once.
-  int rank;  // At least 1. axes[0] is the innermost.
+  Axis channel;     // Not among `axes`. Of size 1 where there are no channels.
   Axis axes[kMaxAxes];
 
-  HX_HOST_DEVICE int64_t offset_of(int64_t index) const {
-    int64_t offset = 0;
+  HX_HOST_DEVICE Offset offset_of(int64_t index) const {
+    Offset offset{0, 0};
     for (int axis = 0; axis < rank - 1; ++axis) {
-      offset += index % axes[axis].size * axes[axis].stride;
+      const int64_t place = index % axes[axis].size;
       index /= axes[axis].size;
+      offset.element += place * axes[axis].stride;
+      offset.mask += place * axes[axis].mask_stride;
     }
-    return offset + index * axes[rank - 1].stride;
+    const Axis& outermost = axes[rank - 1];
+    return {offset.element + index * outermost.stride, offset.mask + index * outermost.mask_stride};
   }
 };
 
-// Statistics do not depend on order, so a tensor that is dense in any order becomes one flat run.
-inline View view_in_memory_order(const void* data, DType dtype, int64_t rank, const int64_t* sizes,
-                                 const int64_t* strides) {
-  View view;
-  view.data = data;
-  view.dtype = dtype;
-  view.numel = 1;
-  view.repeats = 1;
-  view.rank = 1;
-  view.axes[0] = {1, 1};
-  for (int64_t dim = 0; dim < rank; ++dim) {
-    if (sizes[dim] == 0) view.numel = 0;
-  }
-  if (view.numel == 0) return view;
+namespace detail {
 
-  int count = 0;
-  for (int64_t dim = 0; dim < rank; ++dim) {
-    if (sizes[dim] == 1 || strides[dim] == 0) {
-      view.repeats *= sizes[dim];
-      continue;
-    }
-    view.numel *= sizes[dim];
-    int place = count++;
-    for (; place > 0 && view.axes[place - 1].stride > strides[dim]; --place) {
-      view.axes[place] = view.axes[place - 1];
-    }
-    view.axes[place] = {sizes[dim], strides[dim]};
+inline View view_without_axes(const Layout& tensor) {
+  View view;
+  view.data = tensor.data;
+  view.mask = nullptr;
+  view.dtype = tensor.dtype;
+  view.rank = 1;
+  view.numel = view.repeats = 1;
+  view.channel = {1, 0, 0};
+  view.axes[0] = {1, 1, 0};
+  for (int64_t dim = 0; dim < tensor.rank; ++dim) {
+    if (tensor.sizes[dim] == 0) view.numel = 0;
   }
+  return view;
+}
+
+// Takes the first `count` axes, and joins neighbours that step through memory as one.
+inline void join_axes(View& view, int count) {
+  for (int axis = 0; axis < count; ++axis) view.numel *= view.axes[axis].size;
   for (int axis = 1; axis < count; ++axis) {
     Axis& inner = view.axes[view.rank - 1];
-    if (view.axes[axis].stride == inner.size * inner.stride) {
-      inner.size *= view.axes[axis].size;
+    const Axis outer = view.axes[axis];
+    if (outer.stride == inner.size * inner.stride &&
+        outer.mask_stride == inner.size * inner.mask_stride) {
+      inner.size *= outer.size;
     } else {
-      view.axes[view.rank++] = view.axes[axis];
+      view.axes[view.rank++] = outer;
     }
   }
+}
+
+}  // namespace detail
+
+// For statistics, which do not depend on order: a tensor that is dense in any order becomes one
+// flat run. `mask` has the sizes of the tensor's leading dimensions.
+inline View view_in_memory_order(const Layout& tensor, const Layout* mask = nullptr,
+                                 int64_t channel_dim = kNoChannelDim) {
+  View view = detail::view_without_axes(tensor);
+  if (view.numel == 0) return view;
+  if (mask) view.mask = static_cast<const uint8_t*>(mask->data);
+
+  // Unsigned, so that a stride of 0 sorts outermost.
+  const auto reach = [](const Axis& axis) { return static_cast<uint64_t>(axis.stride) - 1; };
+  int count = 0;
+  for (int64_t dim = 0; dim < tensor.rank; ++dim) {
+    const int64_t mask_stride = mask && dim < mask->rank ? mask->strides[dim] : 0;
+    const Axis axis{tensor.sizes[dim], tensor.strides[dim], mask_stride};
+    if (dim == channel_dim) {
+      view.channel = axis;
+    } else if (axis.size == 1 || (axis.stride == 0 && axis.mask_stride == 0)) {
+      view.repeats *= axis.size;
+    } else {
+      int place = count++;
+      for (; place > 0 && reach(view.axes[place - 1]) > reach(axis); --place) {
+        view.axes[place] = view.axes[place - 1];
+      }
+      view.axes[place] = axis;
+    }
+  }
+  detail::join_axes(view, count);
+  return view;
+}
+
+// For copies: index i is the i-th element in row-major order.
+inline View view_in_index_order(const Layout& tensor) {
+  View view = detail::view_without_axes(tensor);
+  if (view.numel == 0) return view;
+  int count = 0;
+  for (int64_t dim = tensor.rank - 1; dim >= 0; --dim) {
+    if (tensor.sizes[dim] != 1) view.axes[count++] = {tensor.sizes[dim], tensor.strides[dim], 0};
+  }
+  detail::join_axes(view, count);
   return view;
 }
 

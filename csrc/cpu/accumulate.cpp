@@ -1,6 +1,9 @@
-#include "cpu/accumulate.h"
+#include "cpu/kernels.h"
 
-#include "cpu/scanner.h"
+#include <vector>
+
+#include "cpu/columns.h"
+#include "cpu/runs.h"
 #include "cpu/state_lock.h"
 #include "cpu/tally.h"
 #include "cpu/tasks.h"
@@ -8,50 +11,103 @@
 namespace hx::cpu {
 namespace {
 
-// Tasks depend on the size alone and merge in order, so the thread count changes no result.
-constexpr int64_t kMinTaskBlocks = 2;
+// Each channel is cut into pieces. The cuts depend on the sizes alone, and the pieces merge in
+// order, so the thread count changes no result.
+struct Pieces {
+  Pieces(const View& view, int64_t size)
+      : size(size), count(ceil_div(view.numel, size)), moments(count * view.channel.size) {}
+
+  const int64_t size;
+  const int64_t count;
+  std::vector<Moments> moments;  // All channels of the first piece, then of the second.
+};
 
 template <class Source, class T>
-void scan(const View& view, int64_t begin, int64_t end, Scanner<T>& scanner) {
-  const Axis inner = view.axes[0];
-  for (int64_t index = begin; index < end;) {
-    const int64_t count = lesser(inner.size - index % inner.size, end - index);
-    scanner.add_run(static_cast<const Source*>(view.data) + view.offset_of(index), count,
-                    inner.stride);
-    index += count;
-  }
+Pieces by_runs(const Context& context, const View& view, const Histogram& histogram, float factor) {
+  const int64_t channels = view.channel.size, elements = view.numel * channels;
+  Pieces pieces(view, task_size(elements));
+  const int64_t units = pieces.moments.size();
+  const int64_t per_task = greater(ceil_div(units, kMaxTasks), pieces.size / view.numel);
+  run_tasks(context, ceil_div(units, per_task), elements, [&](TaskQueue& queue) {
+    Tally tally(histogram, view.repeats);
+    Scanner<T> scanner(context.isa, tally, factor);
+    for (int64_t task; queue.take(task);) {
+      for (int64_t unit = task * per_task; unit < lesser((task + 1) * per_task, units); ++unit) {
+        const int64_t begin = unit / channels * pieces.size;
+        scan<Source>(view, unit % channels, begin, lesser(begin + pieces.size, view.numel),
+                     scanner);
+        pieces.moments[unit] = scanner.finish();
+      }
+    }
+  });
+  return pieces;
+}
+
+template <class T>
+Pieces by_columns(const Context& context, const View& view, const Histogram& histogram) {
+  // A band's strips fit the L2 cache. Every piece costs a merge per channel, so they are long,
+  // except that a small tensor still gets a few.
+  constexpr int64_t kBandWidth = 4096, kLongPiece = 2048, kShortPiece = 128, kFewPieces = 4;
+  const int64_t channels = view.channel.size, rows = view.numel;
+  const int64_t bands = lesser(ceil_div(channels, kBandWidth), kMaxTasks);
+  const int64_t wanted = greater(rows / kLongPiece, lesser(rows / kShortPiece, kFewPieces) / bands);
+  Pieces pieces(view, ceil_div(rows, clamped<int64_t>(wanted, 1, kMaxTasks / bands)));
+  run_tasks(context, pieces.count * bands, rows * channels, [&](TaskQueue& queue) {
+    Tally tally(histogram, view.repeats);
+    ColumnScanner<T> scanner(context.isa, tally);
+    for (int64_t task; queue.take(task);) {
+      const int64_t piece = task / bands, band = task % bands, begin = piece * pieces.size;
+      const int64_t first = channels * band / bands, width = channels * (band + 1) / bands - first;
+      scanner.scan(view, first, width, begin, lesser(begin + pieces.size, rows),
+                   &pieces.moments[piece * channels + first]);
+    }
+  });
+  return pieces;
 }
 
 template <class Source>
-Moments moments_of(const Context& context, const View& view, const Histogram& histogram) {
-  const int64_t task_size =
-      kBlockElements * greater(kMinTaskBlocks, ceil_div(view.numel, kMaxTasks * kBlockElements));
-  const int64_t tasks = ceil_div(view.numel, task_size);
-  Moments parts[kMaxTasks];
-  run_tasks(context, tasks, view.numel, [&](TaskQueue& queue) {
-    Tally tally(histogram, view.repeats);
-    Scanner<SweptAs<Source>> scanner(context.isa, tally);
-    for (int64_t task; queue.take(task);) {
-      scan<Source>(view, task * task_size, lesser((task + 1) * task_size, view.numel), scanner);
-      parts[task] = scanner.finish();
-    }
-  });
+Pieces pieces_of(const Context& context, const View& view, const Accumulation& into) {
+  using T = SweptAs<Source>;
+  if (into.factor() != 1) {
+    return by_runs<Source, RealFor<Source>>(context, view, into.histogram, into.factor());
+  }
+  if constexpr (std::is_same_v<Source, T>) {
+    if (has_columns(view)) return by_columns<T>(context, view, into.histogram);
+  }
+  return by_runs<Source, T>(context, view, into.histogram, 1);
+}
 
-  Moments whole{};
-  for (int64_t task = 0; task < tasks; ++task) whole = merged(whole, parts[task]);
-  return repeated(whole, view.repeats);
+void commit(Pieces pieces, const View& view, const Accumulation& into) {
+  // Channel by channel in the inner loops, so that no merge waits for the one before it.
+  const int64_t channels = view.channel.size;
+  Moments* const each = pieces.moments.data();
+  for (int64_t piece = 1; piece < pieces.count; ++piece) {
+    for (int64_t c = 0; c < channels; ++c) each[c] = merged(each[c], each[piece * channels + c]);
+  }
+  const auto lock = lock_state(into.moments);
+  for (int64_t c = 0; into.channels && c < channels; ++c) {
+    into.channels[c] = merged(into.channels[c], repeated(each[c], view.repeats));
+  }
+  for (int64_t left = channels; left > 1; left -= left / 2) {
+    for (int64_t c = 0; c < left / 2; ++c) each[c] = merged(each[c], each[left - 1 - c]);
+  }
+  into.commit(repeated(each[0], view.repeats));
 }
 
 }  // namespace
 
-void accumulate(const Context& context, const View& view, Moments& moments,
-                const Histogram& histogram) {
-  if (view.numel == 0) return;
+void accumulate(const Context& context, const View& view, const Accumulation& into) {
+  if (view.numel == 0 || into.paused()) return;
   visit_dtype(view.dtype, [&](auto element) {
-    const Moments added = moments_of<decltype(element)>(context, view, histogram);
-    const auto lock = lock_state(&moments);
-    moments = merged(moments, added);
+    commit(pieces_of<decltype(element)>(context, view, into), view, into);
   });
+}
+
+void end_step(const Ledger& ledger, int64_t every) {
+  for (int64_t index = 0; index < ledger.count; ++index) {
+    const auto lock = lock_state(&ledger.accounts[index].running);
+    hx::end_step(ledger, index, every);
+  }
 }
 
 }  // namespace hx::cpu

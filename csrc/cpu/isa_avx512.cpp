@@ -16,7 +16,8 @@ struct Avx512 {
   static constexpr int kBytes = 64;
 
   static HX_INLINE Vector<float, kBytes> widen(const Float16* from) {
-    return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+    return _mm512_maskz_cvtph_ps(0xffff,
+                                 _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
   }
 };
 

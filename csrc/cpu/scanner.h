@@ -1,13 +1,13 @@
 // Turns runs of elements into moments and counts, one block at a time.
 #pragma once
 
-#include <cmath>
 #include <cstring>
-#include <limits>
 #include <optional>
 #include <utility>
 
 #include "core/moments.h"
+#include "core/view.h"
+#include "cpu/estimate.h"
 #include "cpu/sweep.h"
 #include "cpu/tally.h"
 
@@ -19,24 +19,38 @@ Moments careful_moments(double* values, int count, Tally& tally);
 template <class T>
 class Scanner {
  public:
-  Scanner(const Sweeps<T>& sweeps, Tally& tally) : sweeps_(sweeps), tally_(tally) {}
+  // Each value is multiplied by `factor`, which must be 1 unless T is float or double.
+  Scanner(const Sweeps<T>& sweeps, Tally& tally, float factor = 1)
+      : sweeps_(sweeps), tally_(tally), factor_(factor) {}
 
-  // Whole contiguous blocks are read in place. Anything else is packed into blocks first.
+  // Long contiguous runs are read in place. Anything else is packed into blocks first.
   template <class Source>
   void add_run(const Source* run, int64_t count, int64_t stride) {
-    for (int64_t done = 0; done < count;) {
-      const Source* from = run + done * stride;
-      const int taken = static_cast<int>(lesser<int64_t>(count - done, kBlockElements - staged_));
-      done += taken;
-      if constexpr (std::is_same_v<Source, T>) {
-        if (stride == 1 && taken == kBlockElements) {
-          add_block(from, taken);
-          continue;
-        }
+    if constexpr (std::is_same_v<Source, T>) {
+      while (stride == 1 && factor_ == 1 && count >= kMinReadInPlace) {
+        const int taken = lesser<int64_t>(count, kBlockElements) / kSweepStep * kSweepStep;
+        add_block(run, taken);
+        run += taken;
+        count -= taken;
       }
-      stage(from, taken, stride);
-      if (staged_ == kBlockElements) add_block(stage_, std::exchange(staged_, 0));
     }
+    stage_in_pieces(count, [&](int64_t done, int taken, T* to) {
+      copy(run + done * stride, taken, stride, to);
+      return taken;
+    });
+  }
+
+  // For a mask that changes along the run.
+  template <class Source>
+  void add_masked_run(const Source* run, int64_t count, Axis axis, const uint8_t* mask) {
+    stage_in_pieces(count, [&](int64_t done, int taken, T* to) {
+      int kept = 0;
+      for (int64_t i = done; i < done + taken; ++i) {
+        to[kept] = static_cast<T>(run[i * axis.stride]);
+        kept += mask[i * axis.mask_stride] != 0;
+      }
+      return kept;
+    });
   }
 
   // The moments of the runs added since the last call.
@@ -52,16 +66,27 @@ class Scanner {
  private:
   using Real = RealFor<T>;
 
-  // Summing around a shift loses precision by the ratio of the squares' sum to the variance's.
-  static constexpr double kMaxCancellation = 4;
+  static constexpr int kMinReadInPlace = 512;
   static constexpr int kMaxShifts = 3;
-  // Below this, squares that underflowed could matter.
-  static constexpr double kMinSquares = std::numeric_limits<Real>::min() * 0x1p24;
+
+  // `fill(done, taken, to)` stages some of the next `taken` elements, and returns how many.
+  template <class Fill>
+  void stage_in_pieces(int64_t count, const Fill& fill) {
+    for (int64_t done = 0; done < count;) {
+      const int taken = static_cast<int>(lesser<int64_t>(count - done, kBlockElements - staged_));
+      T* const to = stage_ + staged_;
+      const int kept = fill(done, taken, to);
+      if constexpr (std::is_floating_point_v<T>) {
+        for (int i = 0; factor_ != 1 && i < kept; ++i) to[i] *= factor_;
+      }
+      done += taken;
+      staged_ += kept;
+      if (staged_ == kBlockElements) add_block(stage_, std::exchange(staged_, 0));
+    }
+  }
 
   template <class Source>
-  void stage(const Source* from, int count, int64_t stride) {
-    T* const to = stage_ + staged_;
-    staged_ += count;
+  static void copy(const Source* from, int count, int64_t stride, T* to) {
     if (stride != 1) {
       for (int i = 0; i < count; ++i) to[i] = static_cast<T>(from[i * stride]);
     } else if constexpr (std::is_same_v<Source, T>) {
@@ -92,28 +117,16 @@ class Scanner {
     tally_.announce(count, sums.min, sums.max);
   }
 
-  // A block's own sums show whether it held NaN, Inf or extreme magnitudes, so ordinary blocks pay
-  // nothing for the check. A poor shift is moved to the block's mean, and kept for the next block.
+  // A poor shift is moved to the block's mean, and kept for the next block.
   std::optional<Moments> trusted_moments(const T* values, int count, Sums sums) {
-    const bool keys_fit = greater(-sums.min, sums.max) < 0x1p128;
-    if (!std::isfinite(sums.l1) || !keys_fit) return std::nullopt;
-    Moments block{count, sums.zeros, 0, 0, 0, sums.min, 0, sums.l1, sums.min, sums.max};
-    if (sums.min == sums.max) return block;
-
-    for (int attempt = 0; attempt < kMaxShifts; ++attempt) {
-      if (attempt) sums = sweeps_.moments(values, count, shift_, nullptr);
-      const double offset = sums.shifted / count;
-      const double variance = sums.squares / count - offset * offset;
-      block.mean = clamped(shift_ + offset, block.min, block.max);
-      if (sums.squares < kMinSquares) break;
-      if (std::isfinite(sums.squares) && sums.squares <= kMaxCancellation * count * variance) {
-        block.spread = std::sqrt(variance);
-        return block;
-      }
-      if (shift_ == static_cast<Real>(block.mean)) break;
-      shift_ = static_cast<Real>(block.mean);
+    for (int attempt = 1;; ++attempt) {
+      const auto [verdict, moments] = estimate(sums, count, shift_);
+      if (verdict == Estimate::Verdict::kTrusted) return moments;
+      const bool stuck = attempt == kMaxShifts || shift_ == static_cast<Real>(moments.mean);
+      if (verdict == Estimate::Verdict::kOutOfRange || stuck) return std::nullopt;
+      shift_ = static_cast<Real>(moments.mean);
+      sums = sweeps_.moments(values, count, shift_, nullptr);
     }
-    return std::nullopt;
   }
 
   void add_carefully(const T* values, int count) {
@@ -124,6 +137,7 @@ class Scanner {
 
   const Sweeps<T>& sweeps_;
   Tally& tally_;
+  const float factor_;
   Moments moments_{};
   Real shift_ = 0;
   int staged_ = 0;

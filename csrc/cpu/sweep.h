@@ -7,6 +7,7 @@
 
 #include "core/binning.h"
 #include "core/elements.h"
+#include "core/ring.h"
 
 namespace hx::cpu {
 
@@ -43,10 +44,41 @@ using Sweep = Sums (*)(const T* values, int count, RealFor<T> shift, const KeyPi
 template <class T>
 using LinearSweep = void (*)(const T* values, int count, LinearBins bins, int32_t* indices);
 
+// Where the channel is the innermost axis, a vector holds neighbouring channels.
+constexpr int kStripWidth = 16;
+// The rows that are summed in registers before the sums are folded into a strip.
+constexpr int kTileRows = 16;
+
+// The running sums of kStripWidth channels, as in `Sums`.
+template <class Real>
+struct alignas(64) Strip {
+  using Word = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+
+  Real shift[kStripWidth];
+  Real min[kStripWidth];
+  Real max[kStripWidth];
+  Word zeros[kStripWidth];
+  double shifted[kStripWidth];
+  double squares[kStripWidth];
+  double l1[kStripWidth];
+};
+
+// The last strip overlaps the one before it, so that no read passes the end of a row.
+inline int strip_start(int strip, int width) {
+  return lesser(strip * kStripWidth, width - kStripWidth);
+}
+
+template <class T>
+using ColumnSweep = void (*)(const T* const* rows, int count, int width, Strip<RealFor<T>>* strips);
+
+using Cast = void (*)(const void* from, void* to, int64_t count);
+
 template <class T>
 struct Sweeps {
   Sweep<T> moments;
   LinearSweep<T> linear_bins;
+  ColumnSweep<T> columns;
+  Cast cast_to[kCastableTypes];
 };
 
 // The bases are the element types that are read in place; the others are converted block by block.

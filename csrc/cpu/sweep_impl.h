@@ -24,6 +24,11 @@ HX_INLINE V load(const void* from) {
 }
 
 template <class V>
+HX_INLINE void store(V vector, void* to) {
+  __builtin_memcpy(to, &vector, sizeof(V));
+}
+
+template <class V>
 HX_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
 }
@@ -47,7 +52,9 @@ struct PortableIsa {
     const Words normal = magnitude + (112 << 23);
     const Words subnormal = (Words)((Floats)(normal + (1 << 23)) - 0x1p-14f);
     const Words special = magnitude | kFloatInfinity;
-    return (Floats)((exponent == 0 ? subnormal : exponent == 31 ? special : normal) |
+    return (Floats)((exponent == 0    ? subnormal
+                     : exponent == 31 ? special
+                                      : normal) |
                     (half >> 15 << 31));
   }
 };
@@ -55,7 +62,7 @@ struct PortableIsa {
 template <class Isa, class T>
 struct Sweeper {
   using Real = RealFor<T>;
-  using Word = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+  using Word = typename Strip<Real>::Word;
   using Reals = Vector<Real, Isa::kBytes>;
   using Words = Vector<Word, Isa::kBytes>;
   using Halves = Vector<uint16_t, Isa::kBytes>;
@@ -118,8 +125,7 @@ struct Sweeper {
   static HX_INLINE void store_keys(Halves top, const KeyLanes& lanes, uint16_t* to) {
     top = larger(top, lanes.floor);
     top = (Halves)larger((SignedHalves)top, (SignedHalves)(lanes.floor | 0x8000));
-    top = (top >> (kKeyShift - 16)) + lanes.table;
-    __builtin_memcpy(to, &top, sizeof(top));
+    store((top >> (kKeyShift - 16)) + lanes.table, to);
   }
 
   static HX_INLINE void store_group_keys(const T* from, const Group& x, const KeyLanes& lanes,
@@ -205,7 +211,8 @@ struct Sweeper {
 
   static Sums moments(const T* values, int count, Real shift, const KeyPipeline* pipeline) {
     // Without keys the arithmetic is the limit, and most data need no shift.
-    if (!pipeline && shift == 0) return sweep<false, false, false>(values, count, 0, nullptr, nullptr);
+    if (!pipeline && shift == 0)
+      return sweep<false, false, false>(values, count, 0, nullptr, nullptr);
     if (!pipeline) return sweep<false, false>(values, count, shift, nullptr, nullptr);
     if (pipeline->count_previous) {
       return sweep<true, true>(values, count, shift, pipeline->keys, pipeline->tables);
@@ -216,19 +223,72 @@ struct Sweeper {
   static void linear_bins(const T* values, int count, LinearBins bins, int32_t* indices) {
     if constexpr (std::is_same_v<T, Float16>) {
       float widened[kBlockElements];
-      for (int i = 0; i < count; i += kLanes) {
-        const Reals x = Isa::widen(values + i);
-        __builtin_memcpy(widened + i, &x, sizeof(x));
-      }
+      for (int i = 0; i < count; i += kLanes) store(Isa::widen(values + i), widened + i);
       Sweeper<Isa, float>::linear_bins(widened, count, bins, indices);
     } else {
       for (int i = 0; i < count; ++i) indices[i] = bins.bin(static_cast<Real>(values[i]));
     }
   }
+
+  static HX_INLINE Reals load_in_order(const T* from) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return (Reals)(__builtin_convertvector(load<Vector<uint16_t, 2 * kLanes>>(from), Words)
+                     << 16);
+    } else if constexpr (std::is_same_v<T, Float16>) {
+      return Isa::widen(from);
+    } else {
+      return load<Reals>(from);
+    }
+  }
+
+  static HX_INLINE void fold(Reals part, double* sums) {
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += part[lane];
+  }
+
+  static void columns(const T* const* rows, int count, int width, Strip<Real>* strips) {
+    for (int index = 0; index * kStripWidth < width; ++index) {
+      Strip<Real>& strip = strips[index];
+      for (int lane = 0; lane < kStripWidth; lane += kLanes) {
+        const int column = strip_start(index, width) + lane;
+        const Reals shift = load<Reals>(strip.shift + lane);
+        Reals low = load<Reals>(strip.min + lane), high = load<Reals>(strip.max + lane);
+        Words zeros = load<Words>(strip.zeros + lane);
+        Reals shifted{}, squares{}, l1{};
+#pragma GCC unroll 4
+        for (int row = 0; row < count; ++row) {
+          const Reals x = load_in_order(rows[row] + column), size = magnitude(x), gap = x - shift;
+          low = smaller(low, x);
+          high = larger(high, x);
+          zeros -= (Words)((Words)size == 0);
+          l1 += size;
+          shifted += gap;
+          squares += gap * gap;
+        }
+        store(low, strip.min + lane);
+        store(high, strip.max + lane);
+        store(zeros, strip.zeros + lane);
+        fold(shifted, strip.shifted + lane);
+        fold(squares, strip.squares + lane);
+        fold(l1, strip.l1 + lane);
+      }
+    }
+  }
+
+  template <class To>
+  static void cast_to(const void* from, void* to, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+      static_cast<To*>(to)[i] = cast<To>(static_cast<const T*>(from)[i]);
+    }
+  }
 };
 
+#define HX_CAST(type) Sweeper<Isa, T>::template cast_to<type>,
 template <class Isa, class T>
-constexpr Sweeps<T> kSweeps{Sweeper<Isa, T>::moments, Sweeper<Isa, T>::linear_bins};
+constexpr Sweeps<T> kSweeps{Sweeper<Isa, T>::moments,
+                            Sweeper<Isa, T>::linear_bins,
+                            Sweeper<Isa, T>::columns,
+                            {HX_FOR_EACH_CASTABLE(HX_CAST)}};
+#undef HX_CAST
 
 // A constant expression: an initialiser that ran at load time could use instructions that the
 // processor lacks.

@@ -21,7 +21,8 @@ uint32_t* thread_tables(int table_stride) {
 
 }  // namespace
 
-Tally::Tally(const Histogram& histogram, int64_t repeats) : histogram_(histogram), repeats_(repeats) {
+Tally::Tally(const Histogram& histogram, int64_t repeats)
+    : histogram_(histogram), repeats_(repeats) {
   if (histogram.kind == Histogram::Kind::kNone) return;
   if (histogram.kind == Histogram::Kind::kLinear) table_stride_ = histogram.linear.count + 2;
   tables_ = thread_tables(table_stride_);
@@ -104,8 +105,8 @@ int64_t Tally::flush_octave(int first_key) {
 void Tally::flush_linear() {
   const int last = histogram_.linear.bin(max_);
   for (int bin = histogram_.linear.bin(min_); bin <= last; ++bin) {
-    histogram_.counters[bin] +=
-        repeats_ * (std::exchange(tables_[bin], 0) + std::exchange(tables_[table_stride_ + bin], 0));
+    histogram_.counters[bin] += repeats_ * (std::exchange(tables_[bin], 0) +
+                                            std::exchange(tables_[table_stride_ + bin], 0));
   }
 }
 

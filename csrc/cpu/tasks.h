@@ -13,6 +13,12 @@ constexpr int64_t kMaxTasks = 256;
 // Less than this is done before another thread has woken.
 constexpr int64_t kMinElementsPerThread = 32768;
 
+// How many of `elements` make one task.
+inline int64_t task_size(int64_t elements) {
+  constexpr int64_t kMinBlocks = 2;
+  return kBlockElements * greater(kMinBlocks, ceil_div(elements, kMaxTasks * kBlockElements));
+}
+
 // One thread's tasks. First come its own, which the op before probably left in its cache. Then it
 // helps from the far end, so that a thread that wakes late or runs slowly holds nobody up.
 class TaskQueue {
@@ -23,7 +29,8 @@ class TaskQueue {
   bool take(int64_t& task) {
     while (own_ < own_end_ || others_ > 0) {
       task = own_ < own_end_ ? own_++ : --others_;
-      if (!taken_[task].load(std::memory_order_relaxed) && !taken_[task].exchange(true)) return true;
+      if (!taken_[task].load(std::memory_order_relaxed) && !taken_[task].exchange(true))
+        return true;
     }
     return false;
   }

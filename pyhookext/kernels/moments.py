@@ -31,11 +31,11 @@ def real_dtype(device: torch.device) -> torch.dtype:
 
 
 def _reals(words: Tensor, real: torch.dtype) -> Tensor:
-    return words[..., COUNTS:].view(real)[..., :: 8 // real.itemsize]
+    return words[..., COUNTS:WORDS].view(real)[..., :: 8 // real.itemsize]
 
 
 def unpack(words: Tensor, real: torch.dtype = torch.float64) -> Moments:
-    """The fields of int64 records that lie along the last dimension."""
+    """The fields of the int64 records with which the last dimension starts."""
     return Moments(*words[..., :COUNTS].unbind(-1), *_reals(words, real).unbind(-1))
 
 
@@ -65,3 +65,16 @@ def merged(a: Moments, b: Moments) -> Moments:
         for of_a, of_b, of_both in zip(a[COUNTS:], b[COUNTS:], both, strict=True)
     ]
     return Moments(*counts, *reals)
+
+
+def merged_words(a: Tensor, b: Tensor, real: torch.dtype = torch.float64) -> Tensor:
+    return pack(merged(unpack(a, real), unpack(b, real)), real)
+
+
+def as_float64(words: Tensor, real: torch.dtype) -> Tensor:
+    """Records that have reached the host, in the host's layout."""
+    return words if real == torch.float64 else pack(unpack(words, real))
+
+
+def count_of(moments: Moments) -> Tensor:
+    return moments.finite + moments.nan + moments.posinf + moments.neginf

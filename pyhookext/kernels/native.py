@@ -7,7 +7,15 @@ from types import ModuleType
 
 import torch
 
+from pyhookext import torch_internals
 from pyhookext.errors import InvalidValueError
+
+_DTYPE_NAMES = """
+    float32 float64 bfloat16 float16 float8_e5m2 float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz
+    float8_e8m0fnu bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
+"""
+# What the ops read, as in csrc/core/elements.h.
+DTYPES = frozenset(getattr(torch, name) for name in _DTYPE_NAMES.split())
 
 
 def _why_missing() -> str:
@@ -34,7 +42,8 @@ def _load() -> tuple[ModuleType | None, str]:
 
 def _check_devices(*arguments: object) -> None:
     """All that the ops do on fake and meta tensors, since they return nothing."""
-    devices = {str(each.device) for each in arguments if isinstance(each, torch.Tensor)}
+    flat = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
+    devices = {str(each.device) for each in flat if isinstance(each, torch.Tensor)}
     if len(devices) > 1:
         raise InvalidValueError(
             f"Expected the input and its state on one device, but found {sorted(devices)}."
@@ -44,10 +53,12 @@ def _check_devices(*arguments: object) -> None:
 extension, missing_because = _load()
 
 if extension is not None:
-    accumulate = torch.ops.pyhookext.accumulate.default
+    accumulate = torch_internals.bare_op(torch.ops.pyhookext.accumulate.default)
+    end_step = torch_internals.bare_op(torch.ops.pyhookext.end_step.default)
+    store = torch_internals.bare_op(torch.ops.pyhookext.store.default)
 
     _library = torch.library.Library("pyhookext", "FRAGMENT")
-    for _op in ("accumulate",):
+    for _op in ("accumulate", "end_step", "store"):
         # Nothing here is differentiable, so callers need not pay for a detach.
         _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"pyhookext::{_op}", _check_devices, lib=_library)

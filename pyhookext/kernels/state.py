@@ -9,42 +9,62 @@ from pyhookext.kernels import moments
 from pyhookext.kernels.binning import Binning
 
 
+def zero_words(device: torch.device, *shape: int) -> Tensor:
+    if not torch.is_inference_mode_enabled():
+        return torch.zeros(shape, dtype=torch.int64, device=device)
+    # State that is made under inference mode must stay writable outside it.
+    with torch.inference_mode(False):
+        return zero_words(device, *shape)
+
+
 @dataclass(frozen=True, eq=False)
 class State:
-    """Both tensors are int64, on one device. All zeros is the empty state."""
+    """The tensors are int64, on one device. All zeros is the empty state."""
 
     words: Tensor
     counters: Tensor | None
     binning: Binning | None
     real: torch.dtype = torch.float64
+    # One record of moments per channel.
+    channels: Tensor | None = None
 
     @classmethod
-    def empty(cls, device: torch.device, binning: Binning | None) -> "State":
-        # A state that is made under inference mode must stay writable outside it.
-        with torch.inference_mode(False):
-            words = torch.zeros(moments.WORDS, dtype=torch.int64, device=device)
-            counters = words.new_zeros(binning.n + 2) if binning else None
-        return cls(words, counters, binning, moments.real_dtype(device))
+    def empty(
+        cls, device: torch.device, binning: Binning | None, channels: int | None = None
+    ) -> "State":
+        return cls(
+            zero_words(device, moments.WORDS),
+            zero_words(device, binning.n + 2) if binning else None,
+            binning,
+            moments.real_dtype(device),
+            None if channels is None else zero_words(device, channels, moments.WORDS),
+        )
 
     @property
     def moments(self) -> moments.Moments:
         return moments.unpack(self.words, self.real)
 
-    def copy(self) -> "State":
-        counters = None if self.counters is None else self.counters.clone()
-        return replace(self, words=self.words.clone(), counters=counters)
-
     def to_host(self) -> "State":
-        words = self.words.cpu()
-        if self.real != torch.float64:
-            words = moments.pack(moments.unpack(words, self.real))
-        return State(words, None if self.counters is None else self.counters.cpu(), self.binning)
+        return State(
+            moments.as_float64(self.words.cpu(), self.real),
+            None if self.counters is None else self.counters.cpu(),
+            self.binning,
+            torch.float64,
+            None if self.channels is None else moments.as_float64(self.channels.cpu(), self.real),
+        )
 
     def __add__(self, other: "State") -> "State":
-        """Stays on the device that both are on; states from two devices meet on the host."""
+        """Stays on the device that both are on; states from two devices meet on the host.
+
+        The sum has channels only if both have equally many.
+        """
         if self.words.device != other.words.device:
             return self.to_host() + other.to_host()
-        words = moments.pack(moments.merged(self.moments, other.moments), self.real)
-        if self.counters is None or other.counters is None:
-            return replace(self, words=words)
-        return replace(self, words=words, counters=self.counters + other.counters)
+        words = moments.merged_words(self.words, other.words, self.real)
+        counters = channels = None
+        if self.counters is not None and other.counters is not None:
+            counters = self.counters + other.counters
+        ours, theirs = self.channels, other.channels
+        if ours is not None and theirs is not None and ours.shape == theirs.shape:
+            channels = moments.merged_words(ours, theirs, self.real)
+        return replace(self, words=words, counters=counters, channels=channels)

@@ -67,5 +67,8 @@ class Recorder(Sink, Readings[Stats]):
         return site in self._cells
 
     def read(self, site: Site) -> Stats:
-        states = [cell.state.copy() for cell in self._cells[site].values()]
+        states = [
+            cell.state + State.empty(cell.state.words.device, self._binning)
+            for cell in self._cells[site].values()
+        ]
         return Stats(functools.reduce(operator.add, states))

@@ -1,11 +1,37 @@
 """The figures that users read, derived from moments of any shape."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pyhookext.kernels.moments import Moments
+from pyhookext.kernels.moments import Moments, count_of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Channels:
+    """The counts and floats of `Stats`, as host tensors with one value per channel."""
+
+    count: Tensor
+    nan: Tensor
+    posinf: Tensor
+    neginf: Tensor
+    zeros: Tensor
+    mean: Tensor
+    std: Tensor
+    min: Tensor
+    max: Tensor
+    absmax: Tensor
+    rms: Tensor
+    l1: Tensor
+    l2: Tensor
+
+    def __len__(self) -> int:
+        return len(self.count)
+
+    def __repr__(self) -> str:
+        return f"Channels({len(self)} values each of {', '.join(vars(self))})"
 
 
 def figures(moments: Moments) -> dict[str, Tensor]:
@@ -21,7 +47,7 @@ def figures(moments: Moments) -> dict[str, Tensor]:
         "rms": rms,
     }
     return {
-        "count": moments.finite + moments.nan + moments.posinf + moments.neginf,
+        "count": count_of(moments),
         "nan": moments.nan.clone(),
         "posinf": moments.posinf.clone(),
         "neginf": moments.neginf.clone(),

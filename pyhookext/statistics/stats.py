@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
-from pyhookext.kernels.accumulate import accumulator
+from pyhookext.kernels.accumulate import Extras, accumulator
 from pyhookext.kernels.binning import Bins, binning_for, edges
+from pyhookext.kernels.moments import unpack
 from pyhookext.kernels.state import State
 from pyhookext.statistics.distribution import Distribution, Histogram
-from pyhookext.statistics.figures import figures
-from pyhookext.statistics.values import dense_parts
+from pyhookext.statistics.figures import Channels, figures
+from pyhookext.statistics.masks import as_bool_mask, fits
+from pyhookext.statistics.values import dense_parts, dense_whole
 
 _Number = TypeVar("_Number", int, float)
 
@@ -67,6 +69,12 @@ class Stats:
         below, above = int(counters[0]), int(counters[-1])
         return Histogram(counters[1:-1].clone(), edges(binning), below, above)
 
+    @property
+    def channels(self) -> Channels | None:
+        """The counts and floats per channel, or None without a `channel_dim`."""
+        words = self._host.channels
+        return None if words is None else Channels(**figures(unpack(words)))
+
     @overload
     def quantile(self, q: float) -> float: ...
     @overload
@@ -108,6 +116,12 @@ class Stats:
                 f"Expected Stats with the same bins, but found {self._state.binning} and "
                 f"{other._state.binning}. Pass the same histogram= for both."
             )
+        counts = [_channel_count(each._state) for each in (self, other)]
+        if counts[0] != counts[1]:
+            raise InvalidValueError(
+                f"Expected Stats with the same channels, but found {counts[0]} and {counts[1]}. "
+                "Leave channel_dim out to add tensors of different widths."
+            )
         return Stats(self._state + other._state)
 
     def __radd__(self, other: int) -> "Stats":
@@ -137,6 +151,10 @@ class Stats:
                 "Expected a histogram to estimate from, but it was off. Pass histogram=True."
             )
         return Distribution.of(histogram, self.min, self.max, self.zeros)
+
+
+def _channel_count(state: State) -> int | str:
+    return "none" if state.channels is None else len(state.channels)
 
 
 class Bars(NamedTuple):
@@ -178,21 +196,58 @@ def _limits(dtype: torch.dtype) -> tuple[float, float, float]:
     return -torch.finfo(dtype).max, torch.finfo(dtype).max, smallest / 2
 
 
-def stats(x: Tensor, *, histogram: bool | Bins = True) -> Stats:
+def stats(
+    x: Tensor,
+    *,
+    histogram: bool | Bins = True,
+    channel_dim: int | None = None,
+    mask: Tensor | None = None,
+) -> Stats:
     """Counts, moments, norms and a histogram of `x`, from one pass on its own device.
 
         s = hx.stats(x)
         s.mean, s.std, s.nan, s.abs_quantile(0.999), s.overflow(torch.float16)
+        hx.stats(hidden, channel_dim=-1, mask=attention_mask).channels.absmax
 
     `histogram=True` needs no range. `hx.Bins(n, low, high)` gives equal-width bins.
+    `mask` covers the leading dimensions of `x`. Where it is False or 0, nothing is counted.
     """
     if not isinstance(x, Tensor):
         raise InvalidTypeError(
             f"Expected a tensor, but found {type_name(x)}. Convert it with torch.as_tensor."
         )
-    binning, parts = binning_for(histogram), dense_parts(x)
-    state = State.empty(x.device, binning)
-    add = accumulator(state)
-    for part in parts:
-        add(part)
+    binning = binning_for(histogram)
+    if channel_dim is None and mask is None:
+        parts = dense_parts(x)
+        state = State.empty(x.device, binning)
+        for part in parts:
+            accumulator(state)(part)
+        return Stats(state)
+
+    x = dense_whole(x)
+    kept = None if mask is None else _fitted(as_bool_mask(mask), x)
+    dim = 0 if channel_dim is None else _existing_dim(channel_dim, x)
+    state = State.empty(x.device, binning, None if channel_dim is None else x.size(dim))
+    accumulator(state)(x, 0, Extras(None, kept, state.channels, dim))
     return Stats(state)
+
+
+def _fitted(mask: Tensor, x: Tensor) -> Tensor:
+    if not fits(mask, x):
+        raise InvalidValueError(
+            f"Expected a mask with the leading dimensions of {tuple(x.shape)}, but found "
+            f"{tuple(mask.shape)}. Permute x, or expand the mask."
+        )
+    return mask.to(x.device)
+
+
+def _existing_dim(dim: int, x: Tensor) -> int:
+    if not isinstance(dim, int) or isinstance(dim, bool):
+        raise InvalidTypeError(
+            f"Expected channel_dim to be an int such as 1 or -1, but found {dim!r}."
+        )
+    if not -x.dim() <= dim < x.dim():
+        raise InvalidValueError(
+            f"Expected channel_dim to be a dimension of {tuple(x.shape)}, but found {dim}."
+        )
+    return dim % x.dim()

@@ -5,12 +5,7 @@ from torch import Tensor
 
 from pyhookext import torch_internals
 from pyhookext.errors import InvalidTypeError, type_name
-
-_DTYPE_NAMES = """
-    float32 float64 bfloat16 float16 float8_e5m2 float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz
-    float8_e8m0fnu bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
-"""
-DTYPES = frozenset(getattr(torch, name) for name in _DTYPE_NAMES.split())
+from pyhookext.kernels.native import DTYPES
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -53,3 +48,12 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
             "Observe the plain tensor that it stands for."
         )
     return [tensor.as_subclass(Tensor)]
+
+
+def dense_whole(tensor: Tensor) -> Tensor:
+    """One plain tensor in which every element has its place, as channels and masks need."""
+    if tensor.is_nested:
+        raise InvalidTypeError(
+            "Expected a tensor with a regular shape, but found a nested one. Pad it and mask that."
+        )
+    return dense_parts(tensor if tensor.layout is torch.strided else tensor.detach().to_dense())[0]

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,6 +18,11 @@ _graph_task_id = torch._C._current_graph_task_id
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
+
+
+def bare_op(overload: Any) -> Callable[..., None]:
+    """The op without the Python frame that wraps it."""
+    return overload._op  # type: ignore[no-any-return]
 
 
 def in_backward() -> bool:

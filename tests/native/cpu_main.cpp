@@ -2,7 +2,7 @@
 #include <cstring>
 #include <thread>
 
-#include "cpu/accumulate.h"
+#include "cpu/kernels.h"
 #include "harness.h"
 
 namespace {
@@ -14,15 +14,8 @@ void on_two_threads(int64_t tasks, int64_t, const hx::cpu::TaskRange& run) {
 }
 
 [[noreturn]] void serve(const hx::cpu::Context& context) {
-  while (true) {
-    const harness::Tensor input;
-    const harness::Binning binning;
-    std::vector<hx::Moments> moments(1);
-    std::vector<int64_t> counters(binning.counters);
-    hx::cpu::accumulate(context, input.view(), moments[0], binning.histogram(counters.data()));
-    harness::write_array(moments);
-    harness::write_array(counters);
-  }
+  harness::serve([&](const auto&... arguments) { hx::cpu::accumulate(context, arguments...); },
+                 [&](const auto&... arguments) { hx::cpu::store(context, arguments...); });
 }
 
 }  // namespace

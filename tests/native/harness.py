@@ -11,8 +11,8 @@ import torch
 import pyhookext as hx
 from pyhookext.kernels.binning import binning_for
 from pyhookext.kernels.state import State
-from tests.inputs import HARD
-from tests.reference import assert_stats
+from tests.inputs import CHANNELS, FLOATS, HARD
+from tests.reference import assert_channels, assert_same_bits, assert_stats
 from tests.support import ROOT
 
 BINS = hx.Bins(37, -1.5, 2.25)
@@ -54,12 +54,46 @@ def exchange(command, request):
         yield torch.from_numpy(np.frombuffer(data, np.uint8).copy()) if data else None
 
 
-def check_hard_inputs(command):
-    cases = [(make(), histogram) for make in HARD.values() for histogram in (True, False, BINS)]
-    request = b"".join(encode_tensor(x) + encode_binning(binning_for(each)) for x, each in cases)
+def check_statistics(command, cases):
+    """Each case is a tensor, a channel dimension or None, a mask or None, and `histogram=`."""
+    request = b"".join(
+        integers(0)
+        + encode_tensor(x)
+        + encode_binning(binning_for(histogram))
+        + integers(-1 if dim is None else dim)
+        + (integers(0) if mask is None else integers(1) + encode_tensor(mask))
+        for x, dim, mask, histogram in cases
+    )
     answers = (
         each if each is None else each.view(torch.int64) for each in exchange(command, request)
     )
-    for x, histogram in cases:
-        state = State(next(answers), next(answers), binning_for(histogram))
-        assert_stats(hx.Stats(state), x, bins=BINS if histogram is BINS else None)
+    for x, dim, mask, histogram in cases:
+        words, counters, channels = next(answers), next(answers), next(answers)
+        channels = None if channels is None else channels.view(-1, len(words))
+        stats = hx.Stats(State(words, counters, binning_for(histogram), channels=channels))
+        bins = histogram if isinstance(histogram, hx.Bins) else None
+        if dim is None:
+            assert_stats(stats, x if mask is None else x[mask], bins=bins)
+        else:
+            assert_channels(stats, [x], dim, [mask], bins)
+
+
+def check_copies(command, cases):
+    """Each case is a tensor that is not empty, and the dtype to store it in."""
+    request = b"".join(
+        integers(1) + encode_tensor(x) + integers(_DTYPES.index(dtype)) + integers(dtype.itemsize)
+        for x, dtype in cases
+    )
+    for (x, dtype), slots in zip(cases, exchange(command, request), strict=True):
+        untouched, written = slots.chunk(2)
+        assert not untouched.any()
+        assert_same_bits(written.view(dtype).view(x.shape), x.to(dtype))
+
+
+def check_hard_inputs(command):
+    hard = [make() for make in HARD.values()]
+    cases = [(x, None, None, histogram) for x in hard for histogram in (True, False, BINS)]
+    check_statistics(command, cases + [(*make(), True) for make in CHANNELS.values()])
+    copies = [(x, x.dtype) for x in hard if x.numel()]
+    casts = [(x, dtype) for x, source in copies if source in FLOATS for dtype in FLOATS[1:]]
+    check_copies(command, copies + casts)

@@ -24,7 +24,7 @@ def freed():
     return x
 
 
-@pytest.mark.parametrize("rest", [(None,), (words(LogBins.n + 2),), (words(6), 4, 0.0, 1.0)])
+@pytest.mark.parametrize("rest", [(None,), (words(LogBins.n + 2),), (words(6), 0, 4, 0.0, 1.0)])
 def test_opcheck(rest):
     results = torch.library.opcheck(accumulate, (X, words(10), *rest))
     assert set(results.values()) == {"SUCCESS"}
@@ -36,8 +36,8 @@ BAD_ARGUMENTS = {
     "contiguous": lambda: (X, words(20)[::2], None),
     "one device": lambda: (X, words(10, device="meta"), None),
     "elements, but found 5": lambda: (X, words(10), words(5)),
-    "low < high": lambda: (X, words(10), words(6), 4, 1.0, 0.0),
-    "bins, but found -2": lambda: (X, words(10), words(0), -2, 0.0, 1.0),
+    "low < high": lambda: (X, words(10), words(6), 0, 4, 1.0, 0.0),
+    "bins, but found -2": lambda: (X, words(10), words(0), 0, -2, 0.0, 1.0),
     "ComplexFloat": lambda: (X * 1j, words(10), None),
     "dense": lambda: (X.to_sparse(), words(10), None),
     "freed": lambda: (freed(), words(10), None),

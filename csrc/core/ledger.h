@@ -1,0 +1,74 @@
+// What a monitor keeps for one site on one device, and how a step ends.
+#pragma once
+
+#include <cstdint>
+
+#include "core/moments.h"
+#include "core/portable.h"
+
+namespace hx {
+
+// When a kind of non-finite value first appeared. Observations are numbered from 1 in the order in
+// which they were launched, and 0 means never.
+struct Onset {
+  int64_t order_in_running_step;
+  int64_t order;
+  int64_t step;
+};
+
+// All zeros is a site that has seen nothing, in step 0. pyhookext/kernels/ledger.py mirrors this.
+struct Account {
+  Moments running;  // The step that has not ended yet.
+  Moments ended;
+  Onset nan_or_posinf;
+  Onset neginf;     // Apart, because masks use it on purpose.
+  int64_t entries;  // How many history entries were ever written.
+  int64_t step;
+  int64_t paused;  // Non-zero in a step that is not recorded.
+};
+
+struct HistoryEntry {
+  int64_t step;
+  Moments moments;
+};
+
+constexpr int64_t kAccountWords = sizeof(Account) / sizeof(int64_t);
+
+// One call of end_step covers `count` accounts, each with a ring of `length` history entries.
+struct Ledger {
+  Account* accounts;
+  HistoryEntry* history;
+  int64_t count;
+  int64_t length;
+};
+
+HX_HOST_DEVICE void note_onset(Onset& onset, int64_t count, int64_t order) {
+  if (count && !onset.order_in_running_step) onset.order_in_running_step = order;
+}
+
+HX_HOST_DEVICE void settle_onset(Onset& onset, int64_t step) {
+  if (!onset.order) {
+    onset.order = onset.order_in_running_step;
+    onset.step = step;
+  }
+  onset.order_in_running_step = 0;
+}
+
+// Only steps that are a multiple of `every` are recorded.
+HX_HOST_DEVICE void end_step(const Ledger& ledger, int64_t index, int64_t every) {
+  Account& account = ledger.accounts[index];
+  const Moments& running = account.running;
+  if (running.finite | running.nan | running.posinf | running.neginf) {
+    if (ledger.length) {
+      const int64_t place = static_cast<uint64_t>(account.entries++) % ledger.length;
+      ledger.history[index * ledger.length + place] = {account.step, running};
+    }
+    account.ended = merged(account.ended, running);
+    account.running = Moments{};
+    settle_onset(account.nan_or_posinf, account.step);
+    settle_onset(account.neginf, account.step);
+  }
+  account.paused = ++account.step % every;
+}
+
+}  // namespace hx

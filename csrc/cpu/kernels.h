@@ -1,0 +1,20 @@
+// The CPU side of each op.
+#pragma once
+
+#include "core/accumulation.h"
+#include "core/ledger.h"
+#include "core/ring.h"
+#include "core/view.h"
+#include "cpu/context.h"
+
+namespace hx::cpu {
+
+// Adds what the mask keeps of a view in memory order, in one pass.
+void accumulate(const Context& context, const View& view, const Accumulation& into);
+
+void end_step(const Ledger& ledger, int64_t every);
+
+// Copies a view in index order.
+void store(const Context& context, const View& view, const RingWrite& write);
+
+}  // namespace hx::cpu
