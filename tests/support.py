@@ -12,6 +12,7 @@ from torch import nn
 from pyhookext.kernels import backends
 
 ROOT = Path(__file__).parent.parent
+ALL_ATS = ("input", "output", "grad_input", "grad_output")
 
 
 def forget_backend():

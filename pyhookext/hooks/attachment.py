@@ -6,23 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import RemovableHandle
 
 from pyhookext import torch_internals
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
-from pyhookext.hooks import gradients, recomputation
-from pyhookext.hooks.module_hooks import (
-    Arguments,
-    EnterHook,
-    InputHook,
-    LeaveHook,
-    ModuleHook,
-    OutputHook,
-)
-from pyhookext.hooks.passes import UNROUTED, Call, Pass, PassTracker
+from pyhookext.hooks import compiled, compiled_calls, gradients, passes, recomputation
+from pyhookext.hooks.masks import Mask
+from pyhookext.hooks.module_hooks import EnterHook, InputHook, LeaveHook, OutputHook
+from pyhookext.hooks.passes import UNROUTED, Call, PassTracker
+from pyhookext.hooks.probe import Arguments, Probe
 from pyhookext.hooks.selection import Layers, ancestors, select
+from pyhookext.hooks.sink import Sink, UnobservableError
 from pyhookext.hooks.sites import Site, Sites
-from pyhookext.hooks.tensors import suffixed_arguments
+from pyhookext.hooks.tensors import Suffixed, tensors_in
+from pyhookext.torch_internals import in_plain_forward
+from pyhookext.torch_internals.compiler import never_compile_alone
 from pyhookext.wrappers import named_layers
 
 _GRADIENT_OF = {"input": "grad_input", "output": "grad_output"}
@@ -31,26 +29,6 @@ _VIEW_CHANGED = (
     "no gradient has reached it. Either backward() has not run, or the tensor is a view that was "
     "then changed in place, which hides its gradient. Make that op out-of-place."
 )
-
-
-class UnobservableError(InvalidTypeError):
-    """A sink's way to refuse a tensor. The model runs on, and the user is told once."""
-
-
-class Sink:
-    """Where an attachment delivers. It must not refer back to the attachment or the model."""
-
-    # Whether it needs to know the pass, call and shard, which costs hooks on the ancestors.
-    routed = True
-
-    def record(self, site: Site, tensor: Tensor, call: Call) -> None:
-        raise NotImplementedError
-
-    def record_recomputed(self, site: Site, tensor: Tensor) -> None:
-        """A checkpoint made this value a second time."""
-
-    def begin_pass(self, begun: Pass, shard: int) -> None:
-        """Called by each replica, before its first record of that pass."""
 
 
 class Attachment:
@@ -79,16 +57,27 @@ class Attachment:
             raise
 
     def _start(self) -> None:
+        compiled.prepare()
+        passes.intercept_data_parallel()
         ats = self.sites.ats
         self._sides = [side for side, grad in _GRADIENT_OF.items() if side in ats or grad in ats]
+        # For each side: the `at` of its values, and the `at` of its gradients.
+        self._wanted: dict[str, tuple[list[str], list[str]]] = {}
+        for side, among in (("input", ["input"]), ("output", ["output"]), ("tap", self._sides)):
+            grads = [_GRADIENT_OF[at] for at in among if _GRADIENT_OF[at] in ats]
+            self._wanted[side] = [at for at in among if at in ats], grads
+        self.wants_gradients = bool(self._wanted["tap"][1])
+        self.keeps_graph = self.sink.keeps_graph
+        self.mask: Mask | None = None
         self._leaf_hooks = gradients.LeafHooks()
+        self._taps = Probe("", weakref.proxy(self))  # A proxy, so that there is no cycle.
         self.passes = PassTracker(self.sink.begin_pass) if self.sink.routed else None
 
     def close(self) -> None:
         self.closed = True
         for handle in self._handles:
             handle.remove()
-        self._handles = []
+        self._handles, self.mask = [], None
         self._leaf_hooks.remove_all()
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -100,14 +89,12 @@ class Attachment:
         self.sites, self.sink, self.closed, self._handles, hooks = state
         self._start()
         for hook in hooks:
-            if isinstance(hook, ModuleHook):
+            if isinstance(hook, Probe):
                 hook.listener = self
 
-    def cross(self, name: str, entering: bool) -> None:
-        if self.passes and not (
-            torch_internals.in_backward() or torch_internals.active_transform()
-        ):
-            self.passes.enter(name) if entering else self.passes.leave(name)
+    def cross(self, name: str, side: str) -> None:
+        if self.passes and (in_plain_forward() or not _is_hidden_forward()):
+            self.passes.enter(name) if side == "enter" else self.passes.leave(name)
 
     def tap(self, name: str, tensor: Tensor) -> None:
         """Observe `tensor` as the input and output of a layer that changes nothing."""
@@ -117,49 +104,64 @@ class Attachment:
             )
         if name in self.sites.kinds:
             raise InvalidValueError(f"{name!r} is an observed layer. Give the tap another name.")
-        if not self.closed:
+        if self.closed:
+            return
+        if torch.compiler.is_dynamo_compiling():
+            compiled.observe(self, self._taps, name, [("", tensor)], None)
+        else:
             self.observe(name, "tap", [("", tensor)], None)
 
+    def skip(self, name: str, transform: str) -> None:
+        for at in self.sites.ats:
+            self.sites.skip((name, at), f"Tensors cannot be read inside {transform}.")
+
     def observe(
-        self, name: str, side: str, tensors: list[tuple[str, Tensor]], arguments: Arguments | None
+        self,
+        name: str,
+        side: str,
+        tensors: Suffixed,
+        arguments: Arguments | None,
+        mark: int | None = None,
     ) -> None:
-        if torch_internals.in_plain_eager():
-            self._observe(name, side, tensors, arguments)
-        elif transform := torch_internals.active_transform():
-            for at in self.sites.ats:
-                self.sites.skip((name, at), f"Tensors cannot be read inside {transform}.")
-        else:
-            with torch_internals.without_dispatch_modes():
-                self._observe(name, side, tensors, arguments)
+        """`mark` is given where the tensors come from inside a compiled graph."""
+        call: Call | None = UNROUTED
+        recomputing = False
+        if not in_plain_forward():
+            if transform := torch_internals.active_transform():
+                return self.skip(name, transform)
+            if not torch_internals.in_plain_eager():
+                with torch_internals.without_dispatch_modes():
+                    return self.observe(name, side, tensors, arguments, mark)
+            recomputing, call = True, recomputation.recall((id(self), name, side))
+        elif self.passes is not None or self.mask is not None:
+            call = self._route(name, side)
 
-    def _observe(
-        self, name: str, side: str, tensors: list[tuple[str, Tensor]], arguments: Arguments | None
-    ) -> None:
-        call: Call | None
-        recomputing = torch_internals.in_backward()
-        if recomputing:
-            call = recomputation.recall((id(self), name, side))
-        elif self.passes is None:
-            call = UNROUTED
-        else:
-            call = self.passes.tap(name) if side == "tap" else self.passes.call(name, side)
-
-        ats, wants_gradient = self.sites.ats, False
-        for at in self._sides if side == "tap" else (side,):
-            if not tensors:
-                for each in (at, _GRADIENT_OF[at]):
-                    self.sites.notes[name, each] = f"the layer's {at} holds no tensor."
-            if at in ats:
-                for suffix, tensor in tensors:
-                    self._deliver((name + suffix, at), tensor, None if recomputing else call)
-            if call and _GRADIENT_OF[at] in ats:
-                wants_gradient = True
-                for suffix, tensor in tensors:
-                    self._hook_gradient((name + suffix, _GRADIENT_OF[at]), tensor, call, arguments)
-        if call and wants_gradient:
+        value_ats, gradient_ats = self._wanted[side]
+        for at in value_ats:
+            for suffix, tensor in tensors:
+                self.deliver((name + suffix, at), tensor, None if recomputing else call)
+        if not tensors:
+            for at in (*value_ats, *gradient_ats):
+                self.sites.notes[name, at] = f"the layer's {side} holds no tensor."
+        if call and gradient_ats:
+            for suffix, tensor in tensors:
+                sites = [(name + suffix, at) for at in gradient_ats]
+                if mark is None:
+                    self._hook_gradient(sites, tensor, call, arguments)
+                else:
+                    self._expect_compiled_gradient(sites, tensor, call, mark)
             recomputation.remember((id(self), name, side), call)
+        return None
 
-    def _deliver(self, site: Site, tensor: Tensor, call: Call | None) -> None:
+    def observe_compiled_gradient(
+        self, name: str, side: str, suffix: str, gradient: Tensor, mark: int
+    ) -> None:
+        if call := compiled_calls.noted((id(self), name + suffix, mark)):
+            sites = [(name + suffix, at) for at in self._wanted[side][1]]
+            _deliver_gradient(weakref.ref(self), sites, call, gradient)
+
+    def deliver(self, site: Site, tensor: Tensor, call: Call | None) -> None:
+        """`call` is None for a value that a checkpoint made a second time."""
         if tensor.is_meta or (type(tensor) is not Tensor and torch_internals.is_fake(tensor)):
             self.sites.notes[site] = "it ran on meta or fake tensors, which have no values."
             return
@@ -171,44 +173,65 @@ class Attachment:
         except UnobservableError as error:
             self.sites.skip(site, str(error))
 
+    def _route(self, name: str, side: str) -> Call:
+        call = UNROUTED
+        if self.passes is not None:
+            call = self.passes.tap(name) if side == "tap" else self.passes.call(name, side)
+        return call if self.mask is None else call._replace(mask=passes.own_part(self.mask))
+
     def _hook_gradient(
-        self, site: Site, tensor: Tensor, call: Call, arguments: Arguments | None
+        self, sites: list[Site], tensor: Tensor, call: Call, arguments: Arguments | None
     ) -> None:
-        notes = self.sites.notes
-        if not (tensor.requires_grad and torch.is_grad_enabled()):
-            notes[site] = _NO_GRADIENT
-            return
-        notes.pop(site, None)
+        note: str | None = _NO_GRADIENT
+        if tensor.requires_grad and torch.is_grad_enabled():
+            note = _VIEW_CHANGED if self._hook_tensor(sites, tensor, call, arguments) else None
+        for site in sites:
+            if note:
+                self.sites.notes[site] = note
+            else:
+                self.sites.notes.pop(site, None)
+
+    def _hook_tensor(
+        self, sites: list[Site], tensor: Tensor, call: Call, arguments: Arguments | None
+    ) -> bool:
+        """Says whether an in-place op could yet hide the gradient."""
         # The graph must not keep the observer alive: the observer may be keeping the graph.
-        deliver = functools.partial(_deliver_gradient, weakref.ref(self), site, call)
+        deliver = functools.partial(_deliver_gradient, weakref.ref(self), sites, call)
         # Reading grad_fn also refreshes a view that was changed through an alias, on which
         # register_hook would crash.
         if tensor.grad_fn is None:
-            self._leaf_hooks.add((site, call.number, call.shard), tensor, deliver)
-            return
-        base = torch_internals.view_base(tensor)
-        if base is None or type(tensor) is not Tensor or tensor.is_nested:
-            tensor.register_hook(unserializable_hook(deliver))
-            return
-        notes[site] = _VIEW_CHANGED
-        if arguments is None:
-            owns_base = gradients.is_linear_result(tensor, base)
-        else:
-            inputs = (each for _, each in suffixed_arguments(*arguments))
-            owns_base = gradients.is_made_by_layer(base, inputs)
-        gradients.hook_view(tensor, base, deliver, owns_base=owns_base)
+            self._leaf_hooks.add((sites[0], call.number, call.shard), tensor, deliver)
+            return False
+        return gradients.hook_result(tensor, deliver, arguments and tensors_in(*arguments))
+
+    def _expect_compiled_gradient(
+        self, sites: list[Site], tensor: Tensor, call: Call, mark: int
+    ) -> None:
+        # The graph knows only its own share of the gradient of a tensor that came from outside.
+        from_outside = gradients.is_tracked(tensor) and torch_internals.in_function_forward()
+        if from_outside:
+            self._hook_tensor(sites, tensor, call, None)
+        compiled_calls.note((id(self), sites[0][0], mark), None if from_outside else call)
+
+
+def _is_hidden_forward() -> bool:
+    return torch_internals.in_backward() or torch_internals.active_transform() is not None
 
 
 def _deliver_gradient(
-    reference: weakref.ref[Attachment], site: Site, call: Call, gradient: Tensor | None
+    reference: weakref.ref[Attachment], sites: list[Site], call: Call, gradient: Tensor | None
 ) -> None:
     attachment = reference()
     if attachment is None or attachment.closed or gradient is None:
         return
-    if torch_internals.active_transform() or torch_internals.is_batched(gradient):
-        attachment.sites.skip(site, "Batched gradients cannot be read.")
-    elif torch_internals.in_plain_eager():
-        attachment._deliver(site, gradient, call)
-    else:
-        with torch_internals.without_dispatch_modes():
-            attachment._deliver(site, gradient, call)
+    for site in sites:
+        if torch_internals.active_transform() or torch_internals.is_batched(gradient):
+            attachment.sites.skip(site, "Batched gradients cannot be read.")
+        elif torch_internals.in_plain_eager():
+            attachment.deliver(site, gradient, call)
+        else:
+            with torch_internals.without_dispatch_modes():
+                attachment.deliver(site, gradient, call)
+
+
+never_compile_alone(_deliver_gradient)

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyhookext.errors import InvalidTypeError, type_name
-from pyhookext.hooks.attachment import Attachment, Sink
+from pyhookext.hooks.attachment import Attachment
 from pyhookext.hooks.observer import Observer
 from pyhookext.hooks.passes import Call
 from pyhookext.hooks.selection import Layers
+from pyhookext.hooks.sink import Sink
 from pyhookext.hooks.sites import Site, parse_at
 
 

@@ -3,6 +3,7 @@
 Module backward hooks are no option: they wrap the outputs, which breaks in-place ops.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from pyhookext import torch_internals
+from pyhookext.hooks.tensors import memory_order
 
 Deliver = Callable[[Tensor], None]
 
@@ -46,16 +48,42 @@ class _LeafHook:
             self._deliver(gradient)
 
 
-def hook_view(view: Tensor, base: Tensor, deliver: Deliver, *, owns_base: bool) -> None:
-    """Hook a view, which an in-place op may yet cut out of the graph.
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether autograd knows it. A view made without gradients claims to, but has no history."""
+    return tensor.requires_grad and (
+        torch_internals.view_base(tensor) is None or tensor.grad_fn is not None
+    )
 
-    Such an op sends the gradient to the base. Where the view spans a base that nothing else uses,
-    the base's gradient is the view's. Otherwise nothing is delivered, since the view's own hook
-    would see only the uses that came before the op.
+
+def hook_result(
+    tensor: Tensor, deliver: Deliver, inputs: Iterable[Tensor] | None, *, traced: bool = False
+) -> bool:
+    """Hook a tensor that is no leaf, and say whether an in-place op could yet hide its gradient.
+
+    `inputs` are those of the layer that returned it, if one did. A `traced` tensor has no memory.
     """
-    # Shares the view's version counter, without keeping its memory.
-    witness = view.detach()
-    witness.data = witness.new_empty(0)
+    base = torch_internals.view_base(tensor)
+    if base is None or tensor.is_nested or not (traced or type(tensor) is Tensor):
+        tensor.register_hook(unserializable_hook(deliver))
+        return False
+    owns_base = _is_linear_result(tensor, base) if inputs is None else _is_new(base, inputs)
+    witness = tensor
+    if not traced:
+        # Shares the view's version counter, without keeping its memory.
+        witness = tensor.detach()
+        witness.data = witness.new_empty(0)
+    _hook_view(tensor, base if owns_base else None, witness, deliver, traced)
+    return True
+
+
+def _hook_view(
+    view: Tensor, own_base: Tensor | None, witness: Tensor, deliver: Deliver, traced: bool
+) -> None:
+    """An in-place op on a view cuts it out of the graph, and sends the gradient to its base.
+
+    Where the view spans a base that nothing else uses, the base's gradient is the view's. Otherwise
+    nothing is delivered, since the view's own hook would see only the uses before the op.
+    """
     original = torch_internals.version(witness)
 
     def from_view(gradient: Tensor) -> None:
@@ -63,25 +91,26 @@ def hook_view(view: Tensor, base: Tensor, deliver: Deliver, *, owns_base: bool) 
             deliver(gradient)
 
     view.register_hook(unserializable_hook(from_view))
-    if not owns_base or base.grad_fn is None or not _spans(view, base):
+    if own_base is None or own_base.grad_fn is None or not _spans(view, own_base):
         return
-    base_layout, view_layout = (base.shape, base.stride()), (view.shape, view.stride())
+    base_layout, view_layout = (own_base.shape, own_base.stride()), (view.shape, view.stride())
+    hidden = contextlib.nullcontext if traced else torch_internals.without_dispatch_modes
 
     def from_base(gradient: Tensor | None) -> None:
         if gradient is not None and torch_internals.version(witness) != original:
-            with torch.no_grad(), torch_internals.without_dispatch_modes():
+            with torch.no_grad(), hidden():
                 if gradient.stride() != base_layout[1]:
                     gradient = gradient.new_empty_strided(*base_layout).copy_(gradient)
                 deliver(gradient.as_strided(*view_layout))
 
-    base.register_hook(unserializable_hook(from_base))
+    own_base.register_hook(unserializable_hook(from_base))
 
 
-def is_made_by_layer(base: Tensor, inputs: Iterable[Tensor]) -> bool:
+def _is_new(base: Tensor, inputs: Iterable[Tensor]) -> bool:
     return not any(each is base or torch_internals.view_base(each) is base for each in inputs)
 
 
-def is_linear_result(view: Tensor, base: Tensor) -> bool:
+def _is_linear_result(view: Tensor, base: Tensor) -> bool:
     """Whether `view` is how `linear` restores the batch dimensions, around a base nobody sees."""
     node, base_node = view.grad_fn, base.grad_fn
     return (
@@ -99,6 +128,4 @@ def _spans(view: Tensor, base: Tensor) -> bool:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    if tensor.is_contiguous():
-        return True
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1]).is_contiguous()
+    return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()

@@ -1,79 +1,79 @@
 """The callables that sit in a module's hook dictionaries."""
 
-from typing import Any, Protocol
+from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
+from pyhookext.hooks import compiled
+from pyhookext.hooks.probe import Probe
 from pyhookext.hooks.tensors import suffixed_arguments, suffixed_tensors
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-class Listener(Protocol):
-    def cross(self, name: str, entering: bool) -> None: ...
-
-    def observe(
-        self, name: str, side: str, tensors: list[tuple[str, Tensor]], arguments: Arguments | None
-    ) -> None: ...
+from pyhookext.torch_internals.compiler import never_compile_alone
 
 
-class ModuleHook:
-    """A copy or a pickle of it is inert, so a copied model never writes into the original's store.
-
-    Pickled models name the subclasses, which must therefore keep their names and module.
-    """
-
-    def __init__(self, name: str, listener: Listener | None = None) -> None:
-        self.name = name
-        self.listener = listener
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name,)
+class ModuleHook(Probe):
+    """Pickled models name the subclasses, which must therefore keep their names and module."""
 
     def register(self, module: nn.Module) -> RemovableHandle:
         raise NotImplementedError
 
 
 class InputHook(ModuleHook):
+    side = "input"
+
     def register(self, module: nn.Module) -> RemovableHandle:
         return module.register_forward_pre_hook(self, with_kwargs=True)
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self.listener is not None:
-            _eager(self.listener.observe)(
-                self.name, "input", suffixed_arguments(args, kwargs), None
-            )
+        if self.listener is None:
+            return
+        if is_dynamo_compiling():
+            compiled.observe(self.listener, self, "", suffixed_arguments(args, kwargs), None)
+        else:
+            self.listener.observe(self.name, "input", suffixed_arguments(args, kwargs), None)
 
 
 class OutputHook(ModuleHook):
+    side = "output"
+
     def register(self, module: nn.Module) -> RemovableHandle:
         return module.register_forward_hook(self, with_kwargs=True)
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if self.listener is not None:
-            observe = _eager(self.listener.observe)
-            observe(self.name, "output", suffixed_tensors(output), (args, kwargs))
+        if self.listener is None:
+            return
+        tensors = [("", output)] if isinstance(output, Tensor) else suffixed_tensors(output)
+        if is_dynamo_compiling():
+            compiled.observe(self.listener, self, "", tensors, (args, kwargs))
+        else:
+            self.listener.observe(self.name, "output", tensors, (args, kwargs))
 
 
-class EnterHook(ModuleHook):
+class _Boundary(ModuleHook):
+    def __call__(self, *arguments: Any) -> None:
+        if self.listener is None:
+            return
+        if is_dynamo_compiling():
+            compiled.cross(self)
+        else:
+            self.listener.cross(self.name, self.side)
+
+
+class EnterHook(_Boundary):
+    side = "enter"
+
     def register(self, module: nn.Module) -> RemovableHandle:
         return module.register_forward_pre_hook(self, prepend=True)
 
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        if self.listener is not None:
-            _eager(self.listener.cross)(self.name, True)
 
+class LeaveHook(_Boundary):
+    side = "leave"
 
-class LeaveHook(ModuleHook):
     def register(self, module: nn.Module) -> RemovableHandle:
         return module.register_forward_hook(self, always_call=True)
 
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self.listener is not None:
-            _eager(self.listener.cross)(self.name, False)
 
-
-def _eager(function: Any) -> Any:
-    return torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
+# A compiled module's own hooks run outside its graph. Each would otherwise become a graph.
+for _kind in (InputHook, OutputHook, _Boundary):
+    never_compile_alone(_kind.__call__)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pyhookext import torch_internals
+from pyhookext.hooks.masks import Mask
 
 
 class Pass(NamedTuple):
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     number: int = 0
     shard: int = 0
     split: Split | None = None
+    mask: Mask | None = None
 
 
 UNROUTED = Call(Pass(None, 0))
@@ -63,7 +65,6 @@ class PassTracker:
         self._on_pass = on_pass
         self._threads = threading.local()
         self._tap_serials: dict[str, itertools.count[int]] = {}
-        _intercept_data_parallel()
         with _registry_lock:
             _trackers.add(self)
 
@@ -114,6 +115,7 @@ class PassTracker:
 class _ReplicaThread(threading.local):
     def __init__(self) -> None:
         self.lanes: dict[PassTracker, Lane] = {}
+        self.place: tuple[int, Split] | None = None
 
 
 _replica = _ReplicaThread()
@@ -121,8 +123,16 @@ _trackers: weakref.WeakSet[PassTracker] = weakref.WeakSet()
 _registry_lock = threading.Lock()
 
 
+def own_part(mask: Mask) -> Mask:
+    """The part of `mask` for the replica that is running, if one is."""
+    if _replica.place is None:
+        return mask
+    shard, split = _replica.place
+    return mask.part(shard, split.shards, split.dim)
+
+
 @functools.cache
-def _intercept_data_parallel() -> None:
+def intercept_data_parallel() -> None:
     torch_internals.intercept_parallel_apply(_apply_in_lanes)
 
 
@@ -136,12 +146,12 @@ def _apply_in_lanes(
 ) -> Any:
     with _registry_lock:
         parents = {tracker: tracker.lane() for tracker in _trackers}
-    if not parents:
-        return apply(replicas, *args, **kwargs)
     split = Split(len(replicas), dim, output_device)
     forks = {tracker: _fork(parent, split) for tracker, parent in parents.items()}
     routed = [
-        functools.partial(_run_replica, replica, {each: forks[each][shard] for each in forks})
+        functools.partial(
+            _run_replica, replica, (shard, split), {each: forks[each][shard] for each in forks}
+        )
         for shard, replica in enumerate(replicas)
     ]
     try:
@@ -152,14 +162,20 @@ def _apply_in_lanes(
 
 
 def _run_replica(
-    replica: Callable[..., Any], lanes: dict[PassTracker, Lane], /, *args: Any, **kwargs: Any
+    replica: Callable[..., Any],
+    place: tuple[int, Split],
+    lanes: dict[PassTracker, Lane],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     # A lone replica runs on the caller's thread.
-    outer, _replica.lanes = _replica.lanes, lanes
+    outer = _replica.place, _replica.lanes
+    _replica.place, _replica.lanes = place, lanes
     try:
         return replica(*args, **kwargs)
     finally:
-        _replica.lanes = outer
+        _replica.place, _replica.lanes = outer
 
 
 def _fork(parent: Lane, split: Split) -> list[Lane]:

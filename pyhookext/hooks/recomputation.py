@@ -10,6 +10,7 @@ from typing import Any
 
 from pyhookext import torch_internals
 from pyhookext.hooks.passes import Call
+from pyhookext.torch_internals.compiler import is_compiled_node
 
 _METADATA_KEY = "pyhookext.calls"
 
@@ -17,9 +18,9 @@ _METADATA_KEY = "pyhookext.calls"
 def remember(key: Hashable, call: Call) -> None:
     """Keep `call` if this forward is going to be run again with gradients."""
     if torch_internals.in_function_forward():
-        node = torch_internals.outermost_function_node()
-        if node is not None:
-            node.metadata.setdefault(_METADATA_KEY, {}).setdefault(key, []).append(call)
+        nodes = [node for node in torch_internals.function_nodes() if not is_compiled_node(node)]
+        if nodes:
+            nodes[-1].metadata.setdefault(_METADATA_KEY, {}).setdefault(key, []).append(call)
 
 
 def recall(key: Hashable) -> Call | None:

@@ -9,21 +9,29 @@ from torch import Tensor
 # Ends the search in a container that holds itself.
 _MAX_DEPTH = 8
 
+Suffixed = list[tuple[str, Tensor]]
 
-def suffixed_tensors(value: Any) -> list[tuple[str, Tensor]]:
+
+def suffixed_tensors(value: Any) -> Suffixed:
     """Each tensor with what follows the layer's name: nothing for the first, then `:1`, `:key`."""
     if isinstance(value, Tensor):
         return [("", value)]
     return _suffixed(_search(_entries(value), ":", _MAX_DEPTH))
 
 
-def suffixed_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Tensor]]:
+def suffixed_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Suffixed:
     if len(args) == 1 and not kwargs:
         return suffixed_tensors(args[0])
     return _suffixed(_search([*enumerate(args), *kwargs.items()], ":", _MAX_DEPTH))
 
 
-def _suffixed(found: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """Searches only once it is iterated."""
+    for _, tensor in suffixed_arguments(args, kwargs):
+        yield tensor
+
+
+def _suffixed(found: Iterable[tuple[str, Tensor]]) -> Suffixed:
     return [(path if place else "", tensor) for place, (path, tensor) in enumerate(found)]
 
 
@@ -45,3 +53,8 @@ def _entries(value: Any) -> list[tuple[Any, Any]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
     return []
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions, outermost in memory first."""
+    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from pyhookext.errors import InvalidTypeError
-from pyhookext.hooks.attachment import Sink, UnobservableError
 from pyhookext.hooks.observer import Readings
 from pyhookext.hooks.passes import Call
+from pyhookext.hooks.sink import Sink, UnobservableError
 from pyhookext.hooks.sites import Site
 from pyhookext.kernels.accumulate import accumulator
 from pyhookext.kernels.binning import Binning

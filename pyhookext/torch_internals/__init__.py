@@ -34,6 +34,12 @@ def in_plain_eager() -> bool:
     return not (_dispatch_modes() or _functorch_active() or _jit_tracing())
 
 
+def in_plain_forward() -> bool:
+    return _graph_task_id() == -1 and not (
+        _dispatch_modes() or _functorch_active() or _jit_tracing()
+    )
+
+
 def active_transform() -> str | None:
     """What is running whose tensors have no values of their own to read."""
     if _functorch_active():
@@ -68,24 +74,18 @@ def in_function_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def outermost_function_node() -> Any:
-    """The node of the outermost custom Function whose forward is running, or None.
+def function_nodes() -> Iterator[Any]:
+    """The nodes of the custom Functions whose forward is running, innermost first.
 
-    Autograd has no accessor for it, but it is the `ctx` argument on the Python stack.
+    Autograd has no accessor for them, but each is a `ctx` argument on the Python stack.
     """
-    node = None
-    for frame in _callers():
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
             first = frame.f_locals.get(code.co_varnames[0])
-            node = first if isinstance(first, BackwardCFunction) else node
-    return node
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
+            if isinstance(first, BackwardCFunction):
+                yield first
         frame = frame.f_back
 
 
@@ -107,6 +107,24 @@ def local_tensor(tensor: Tensor) -> Tensor:
     if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
         tensor = tensor.wait()
     return tensor
+
+
+def shard_coordinates(tensor: Tensor) -> tuple[int, ...]:
+    """Which part of a DTensor this rank holds. Ranks with the same answer hold the same values."""
+    placements: Any = getattr(tensor, "placements", None)
+    if placements is None:
+        return ()
+    pairs = zip(placements, tensor.device_mesh.get_coordinate() or (), strict=False)  # type: ignore[attr-defined]
+    return tuple(place for placement, place in pairs if not placement.is_replicate())
+
+
+def is_sharded_along(tensor: Tensor, dim: int) -> bool:
+    return any(getattr(each, "dim", None) == dim for each in getattr(tensor, "placements", ()))
+
+
+def loss_scale(scaler: Any) -> Tensor | None:
+    """A GradScaler's scale on its device. `get_scale()` would sync."""
+    return scaler._scale if scaler.is_enabled() else None
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

@@ -7,23 +7,21 @@ from torch import nn
 
 import pyhookext as hx
 from tests.reference import assert_stats
-from tests.support import hook_count, mlp
-
-ALL = ("input", "output", "grad_input", "grad_output")
+from tests.support import ALL_ATS, hook_count, mlp
 
 
 def test_every_at_against_plain_autograd(backend):
-    model, expected = mlp(), {at: [] for at in ALL}
-    with hx.watch(model, "act", at=ALL) as mon:
+    model, expected = mlp(), {at: [] for at in ALL_ATS}
+    with hx.watch(model, "act", at=ALL_ATS) as mon:
         for _ in range(3):
             x = torch.randn(32, 8)
             model(x).square().sum().backward()
             before = model.fc1(x)
             after = before.relu()
             gradients = torch.autograd.grad(model.fc2(after).square().sum(), (before, after))
-            for at, tensor in zip(ALL, (before, after, *gradients), strict=True):
+            for at, tensor in zip(ALL_ATS, (before, after, *gradients), strict=True):
                 expected[at].append(tensor)
-    for at in ALL:
+    for at in ALL_ATS:
         assert_stats(mon.at(at)["act"], *expected[at])
     assert hook_count(model) == 0
 
@@ -42,7 +40,7 @@ def test_watching_changes_no_bit(backend, autocast):
     layers = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(), nn.Flatten(2)]
     bare = nn.Sequential(*layers, nn.Linear(36, 5), nn.ReLU(True))
     watched = copy.deepcopy(bare)
-    with hx.watch(watched, at=ALL) as mon:
+    with hx.watch(watched, at=ALL_ATS) as mon:
         torch.testing.assert_close(train(watched), train(bare), rtol=0, atol=0)
     assert len(mon.at("grad_output")) == 7
 

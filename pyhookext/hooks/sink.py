@@ -1,0 +1,29 @@
+"""The other end of an attachment."""
+
+from torch import Tensor
+
+from pyhookext.errors import InvalidTypeError
+from pyhookext.hooks.passes import Call, Pass
+from pyhookext.hooks.sites import Site
+
+
+class UnobservableError(InvalidTypeError):
+    """A sink's way to refuse a tensor. The model runs on, and the user is told once."""
+
+
+class Sink:
+    """Where an attachment delivers. It must not refer back to the attachment or the model."""
+
+    # Whether it needs to know the pass, call and shard, which costs hooks on the ancestors.
+    routed = True
+    # Whether the tensors that it gets must be part of the autograd graph.
+    keeps_graph = False
+
+    def record(self, site: Site, tensor: Tensor, call: Call) -> None:
+        raise NotImplementedError
+
+    def record_recomputed(self, site: Site, tensor: Tensor) -> None:
+        """A checkpoint made this value a second time."""
+
+    def begin_pass(self, begun: Pass, shard: int) -> None:
+        """Called by each replica, before its first record of that pass."""

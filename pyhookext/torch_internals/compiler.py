@@ -1,0 +1,73 @@
+"""The private interfaces of torch.compile. Nothing here imports the compiler, which is slow."""
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_COMPILER = "torch._dynamo"
+
+
+def when_compiler_loads(prepare: Callable[[], None]) -> None:
+    """Call `prepare` now if torch.compile has been imported, or else as soon as it is."""
+    if _COMPILER in sys.modules:
+        prepare()
+    else:
+        sys.meta_path.insert(0, _AfterImport(prepare))
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, prepare: Callable[[], None]) -> None:
+        self._prepare, self._searching = prepare, False
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if name != _COMPILER or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        execute = spec.loader.exec_module
+
+        def execute_then_prepare(module: Any) -> None:
+            execute(module)
+            if module.__name__ == _COMPILER:
+                sys.meta_path.remove(self)
+                self._prepare()
+
+        spec.loader.exec_module = execute_then_prepare
+        return spec  # type: ignore[no-any-return]
+
+
+def guard_on_hooks() -> None:
+    """Make compiled code notice hooks. By default it assumes that a module without any stays so."""
+    config: Any = torch._dynamo.config
+    if config.skip_nnmodule_hook_guards:
+        # An assignment would hold for this thread only.
+        config._config["skip_nnmodule_hook_guards"].default = False
+        config.skip_nnmodule_hook_guards = False
+        torch._dynamo.reset_code_caches()
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Run `function` and all it calls eagerly, unless it is traced as part of its caller."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def keep_in_order(op: Any) -> None:
+    """Mark an op as having side effects, so that compilers neither drop nor reorder it."""
+    from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+
+    _register_effectful_op(op, _EffectType.ORDERED)
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Whether this autograd node stands for a whole compiled graph."""
+    return type(node).__name__ == "CompiledFunctionBackward"
