@@ -81,11 +81,13 @@ def placement(obj: object, *more: object) -> Placement:
 
     A shared tensor counts once. Step counters that torch keeps on the CPU by design are left out.
     """
-    found = _walk((obj, *more) if more else obj, "", {}, {})
+    seen: dict[int, object] = {}
+    names: dict[int, str] = {}
     return Placement(
         tuple(
             Placed(part, name, tensor.device, tensor.dtype, bytes_of(local_tensor(tensor)))
-            for part, name, tensor in found
+            for each in (obj, *more)
+            for part, name, tensor in _walk(each, "", seen, names)
         )
     )
 

@@ -1,12 +1,31 @@
 """The private PyTorch interfaces behind checkpoints and devices."""
 
+import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+# The attribute of a state dict that holds each module's version.
+METADATA = "_metadata"
+# What `load_state_dict(assign=True)` leaves behind in that.
+ASSIGN = "assign_to_params_buffers"
+# The last segment of the key for what `get_extra_state` returned.
+EXTRA_STATE = "_extra_state"
+# The attributes of a pickled module.
+MODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+NON_PERSISTENT = "_non_persistent_buffers_set"
+COMPILED = "_orig_mod"
+# The wrappers that leave their own segment out of their keys.
+HIDDEN_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+# Torch's own load code that takes keys or shapes other than those which the module saves.
+_ADAPTING = ("torch.ao.quantization", "torch.nn.utils.spectral_norm")
 
 
 def tensor_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
-    """The module's path, the module, the attribute and the tensor, for each parameter and buffer."""
+    """Each parameter and buffer, after its module's path, its module and its attribute."""
     for path, module in model.named_modules(remove_duplicate=False):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
@@ -16,3 +35,51 @@ def tensor_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor
 def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """What `Module.to` does, which would cast complex tensors to a real dtype."""
     model._apply(convert)
+
+
+def adapts_on_load(module: nn.Module) -> bool:
+    """Whether a load hook or an override may accept other keys or shapes than the module saves."""
+    hooks = (
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
+    )
+    for function in (type(module)._load_from_state_dict, *hooks):
+        home = getattr(getattr(function, "hook", function), "__module__", None) or ""
+        if home.startswith(_ADAPTING) or not home.startswith(("torch.", "pyhookext.")):
+            return True
+    return False
+
+
+def counts_batches(module: nn.Module) -> bool:
+    """Whether the module does without `num_batches_tracked` in files from before its version 2."""
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def quantized_like(
+    integers: Tensor, scale: Any, zero_point: Any, axis: int | None = None
+) -> Tensor:
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(integers, scale, zero_point)
+    scales, zero_points = (torch.as_tensor(x, device=integers.device) for x in (scale, zero_point))
+    if not scales.shape == zero_points.shape == (integers.shape[axis],):
+        raise ValueError("a quantized tensor has the wrong number of scales")
+    return torch._make_per_channel_quantized_tensor(integers, scales, zero_points, axis)
+
+
+def is_dtensor(value: object) -> bool:
+    dtensors = sys.modules.get("torch.distributed.tensor")
+    return dtensors is not None and isinstance(value, dtensors.DTensor)
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def writes_to(tensor: Tensor) -> int:
+    """A counter that in-place ops advance; always 0 for a tensor made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version

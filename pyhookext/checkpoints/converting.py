@@ -1,0 +1,97 @@
+"""`pyhookext convert`: any checkpoint's weights as a clean CPU file."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyhookext.checkpoints.errors import ChoiceError, FileError, counted, listed
+from pyhookext.checkpoints.formats.contents import Destination
+from pyhookext.checkpoints.keys import renamed_state
+from pyhookext.checkpoints.portable import Packer
+from pyhookext.checkpoints.reading import open_source
+from pyhookext.checkpoints.sharing import is_plain
+from pyhookext.checkpoints.weights import Key, key_text
+from pyhookext.checkpoints.writing import write
+from pyhookext.devices.sizes import byte_text, bytes_of
+from pyhookext.errors import InvalidValueError
+from pyhookext.torch_internals.serialization import METADATA
+
+_LONG_WORK_BYTES = 2**25
+
+
+def convert(source: str, path: Path, key: Key, dtype: torch.dtype | None, force: bool) -> list[str]:
+    """Returns lines that say what was done."""
+    _refuse_overwriting(path, force)
+    _, survey = open_source(source, Destination(mmap=True))
+    weights = survey.choose(key)
+    others = survey.alternatives(weights)
+    if key is None and (equals := [other.key for other in others if other.rank == weights.rank]):
+        raise ChoiceError(
+            f"Expected one set of weights, but found {listed([weights.key, *equals])}. "
+            "Choose one with --key."
+        )
+    packer, packed = Packer(dtype=dtype), {}
+    sizes = {k: bytes_of(v) if isinstance(v, Tensor) else 0 for k, v in weights.state.items()}
+    with _progress(sum(sizes.values())) as update:
+        for name, value in weights.state.items():
+            packed[name] = packer.pack(value, name)
+            _refuse_overflow(name, value, packed[name])
+            update(advance=sizes[name])
+        state = renamed_state(packed, packer.pack(weights.metadata, METADATA), weights.names)
+        _refuse_overwriting(path, force)
+        update(writing=True)
+        write(path, state, {})
+
+    where = f" from {weights.key!r}" if weights.key else ""
+    lines = [
+        f"Wrote {counted(len(state), 'key')}{where} to {path} ({byte_text(path.stat().st_size)})."
+    ]
+    if others:
+        lines.append(
+            f"Other weights, which --key selects: {listed([each.key for each in others])}."
+        )
+    if rest := survey.rest(weights, *others):
+        lines.append(f"Left out: {listed([key_text((name,)) for name in rest])}.")
+    return lines
+
+
+def _refuse_overwriting(path: Path, force: bool) -> None:
+    if path.is_dir():
+        raise FileError(f"{path} is a folder. Name a '.pt' or '.safetensors' file to write.")
+    if os.path.lexists(path) and not force:
+        raise FileError(f"{path} exists. Pass --force to overwrite it.")
+
+
+def _refuse_overflow(name: str, old: Any, new: Any) -> None:
+    if not is_plain(old) or old.dtype == new.dtype or not old.numel():
+        return
+    largest = torch.finfo(new.dtype).max
+    if largest < torch.finfo(old.dtype).max and (new.isinf() & old.isfinite()).any():
+        raise InvalidValueError(
+            f"{name!r} has values past {largest:g}, which {new.dtype} would turn into infinity. "
+            "Choose a dtype with more range, such as bfloat16."
+        )
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[..., None]]:
+    """A bar on a terminal, if the work is long. The libraries that write tell no progress."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    quiet = total < _LONG_WORK_BYTES or not sys.stderr.isatty()
+    with Progress(console=Console(stderr=True), transient=True, disable=quiet) as progress:
+        task = progress.add_task("Converting", total=total)
+
+        def update(advance: int = 0, writing: bool = False) -> None:
+            progress.advance(task, advance)
+            if writing:
+                progress.add_task("Writing", total=None)
+
+        yield update

@@ -1,0 +1,170 @@
+"""Tensors from what torch pickles for them. Every layout is checked against its storage."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from pyhookext.checkpoints import limits
+from pyhookext.checkpoints.formats.contents import over
+from pyhookext.checkpoints.placeholders import Placeholder
+from pyhookext.torch_internals.serialization import quantized_like
+
+_STORAGE_DTYPES = {
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
+    "Untyped": torch.uint8,
+    "Bool": torch.bool,
+    "ComplexDouble": torch.complex128,
+    "ComplexFloat": torch.complex64,
+    "QInt8": torch.qint8,
+    "QUInt8": torch.quint8,
+    "QInt32": torch.qint32,
+}
+_QUANTIZED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+_SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+
+
+class Storage:
+    """Not a tuple, so that a pickle cannot make one up."""
+
+    __slots__ = ("data", "dtype", "file_size")
+
+    def __init__(self, data: UntypedStorage, dtype: torch.dtype, file_size: int) -> None:
+        self.data, self.dtype, self.file_size = data, dtype, file_size
+
+    def part(self, offset: int, count: int) -> "Storage":
+        """Torch before 0.4 saved storages that were views of others."""
+        size = self.dtype.itemsize
+        _check_layout(self, self.dtype, offset, (count,), (1,))
+        if self.data.device.type == "meta":
+            return Storage(UntypedStorage(count * size, device="meta"), self.dtype, self.file_size)
+        data: Any = self.data[offset * size : (offset + count) * size]
+        return Storage(data, self.dtype, self.file_size)
+
+
+def storage_dtype(storage_class: Placeholder) -> torch.dtype:
+    name = storage_class.type_name.rpartition(".")[2].removesuffix("Storage")
+    if name not in _STORAGE_DTYPES:
+        raise ValueError(f"it has a storage of the unknown kind {name!r}")
+    return _STORAGE_DTYPES[name]
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    limits.check(len(shape), limits.DIMENSIONS, "dimensions in a tensor")
+    if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        raise ValueError("a tensor's shape or strides are not sizes")
+
+
+def _check_layout(
+    storage: Storage, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> None:
+    for sizes in (shape, strides, (offset,)):
+        check_shape(sizes)
+    count = math.prod(shape)
+    limits.check(
+        count * dtype.itemsize, limits.expanded_bytes(storage.file_size), "bytes in a tensor"
+    )
+    last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    if count and (last + 1) * dtype.itemsize > storage.data.nbytes():
+        raise ValueError(f"a tensor of shape {tuple(shape)} reaches past the end of its data")
+
+
+def strided(
+    storage: Storage | None,
+    offset: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype | None = None,
+    flags: dict[str, bool] | None = None,
+) -> Tensor:
+    if storage is None:
+        # An empty tensor of torch before 0.4.
+        return torch.empty(0, device="cpu")
+    if not isinstance(storage, Storage):
+        raise ValueError("a tensor has no storage")
+    dtype = dtype or storage.dtype
+    if dtype in _QUANTIZED_AS:
+        raise ValueError("a quantized tensor has no scale")
+    _check_layout(storage, dtype, offset, shape, strides)
+    tensor = over(storage.data, dtype, offset, tuple(shape), tuple(strides))
+    if flags and flags.get("conj"):
+        tensor = tensor.conj_physical()
+    return -tensor if flags and flags.get("neg") else tensor
+
+
+def _quantized(
+    storage: Storage, offset: int, shape: Any, strides: Any, parameters: Any, *_: Any
+) -> Tensor:
+    integers = strided(storage, offset, shape, strides, _QUANTIZED_AS[storage.dtype])
+    return integers if integers.is_meta else quantized_like(integers, *parameters[1:])
+
+
+def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> Tensor:
+    *indices, values, shape = parts[:3] if layout == torch.sparse_coo else parts
+    check_shape(shape)
+    if not all(isinstance(part, Tensor) for part in (*indices, values)):
+        raise ValueError("a sparse tensor has no data")
+    if values.is_meta:
+        return _without_data(values.dtype, shape)
+    options: dict[str, Any] = {"check_invariants": True, "device": values.device}
+    if layout == torch.sparse_coo:
+        coalesced = parts[3] if len(parts) > 3 else None
+        return torch.sparse_coo_tensor(indices[0], values, shape, is_coalesced=coalesced, **options)
+    compressed, plain = indices
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, shape, layout=layout, **options
+    )
+
+
+def _layout(name: str) -> Any:
+    short = name.removeprefix("torch.")
+    return getattr(torch, short) if short in _SPARSE_LAYOUTS else torch.strided
+
+
+def _without_data(dtype: torch.dtype, shape: Sequence[int], *_: Any) -> Tensor:
+    check_shape(shape)
+    return torch.empty(tuple(shape), dtype=dtype, device="meta")
+
+
+def _size(sizes: Sequence[int] = ()) -> torch.Size:
+    limits.check(len(sizes), limits.DIMENSIONS, "dimensions in a shape")
+    return torch.Size(sizes)
+
+
+def _with_flags(*parts: Any) -> Tensor:
+    storage, offset, shape, strides = parts[:4]
+    return strided(storage, offset, shape, strides, flags=parts[6] if parts[6:] else None)
+
+
+def _first(data: Any, *_: Any) -> Any:
+    return data
+
+
+# Gradients and backward hooks are left behind: what comes back is data.
+BUILDERS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor": lambda *parts: strided(*parts[:4]),
+    "torch._utils._rebuild_tensor_v2": _with_flags,
+    "torch._utils._rebuild_tensor_v3": lambda *parts: strided(*parts[:4], *parts[6:]),
+    "torch._utils._rebuild_qtensor": _quantized,
+    "torch._utils._rebuild_sparse_tensor": _sparse,
+    "torch._utils._rebuild_meta_tensor_no_storage": _without_data,
+    "torch._utils._rebuild_parameter": _first,
+    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
+    "torch._utils._rebuild_device_tensor_from_numpy": _first,
+    "torch._utils._rebuild_wrapper_subclass": lambda kind, *_: Placeholder(kind.type_name, ()),
+    "torch.serialization._get_layout": _layout,
+    "torch.Size": _size,
+    "torch.jit._pickle.restore_type_tag": _first,
+    **{f"torch.jit._pickle.build_{of}list": _first for of in ("int", "double", "bool", "tensor")},
+}

@@ -1,0 +1,332 @@
+"""What a load does to the model and its optimizer."""
+
+import copy
+import io
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import pyhookext as hx
+from tests.checkpoints import making
+from tests.checkpoints.making import assert_same, net, prefixed, put, saved, small, tied, trained
+
+FAULTS = {
+    r"head.bias: shape \(3,\) in the checkpoint, \(2,\) in the model": torch.zeros(3),
+    "head.bias: str in the checkpoint": "text",
+    "head.bias: no values": torch.zeros(2, device="meta"),
+    "head.bias: torch.complex64": torch.zeros(2, dtype=torch.cfloat),
+    "head.bias: torch.sparse_coo": torch.zeros(2).to_sparse(),
+}
+
+
+def assert_refused(model, source, message, **options):
+    optimizer = options.setdefault("optimizer", None)
+    before = making.copied(model), copy.deepcopy(optimizer and optimizer.state_dict())
+    with pytest.raises(hx.Error, match=message):
+        hx.load_checkpoint(model, source, **options)
+    assert_same(model, before[0])
+    if optimizer:
+        assert_same(optimizer.state_dict()["state"], before[1]["state"])
+        assert optimizer.state_dict()["param_groups"] == before[1]["param_groups"]
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_bad_last_tensor_stops_the_first(message, strict):
+    source, model = small(), small()
+    state = {"optimizer": trained(source, lr=0.5).state_dict()}
+    state["model"] = {**source.state_dict(), "head.bias": FAULTS[message]}
+    assert_refused(model, state, message, strict=strict, optimizer=trained(model))
+
+
+def test_strict_and_the_report():
+    source, model = small(), small()
+    state = prefixed("module.", source.state_dict())
+    state["module.heads.bias"] = state.pop("module.head.bias")
+    assert_refused(model, state, "Did you mean 'module.heads.bias' for 'head.bias'")
+    report = hx.load_checkpoint(model, state, strict=False)
+    assert (report.missing, report.unexpected) == (["head.bias"], ["module.heads.bias"])
+    assert report.loaded == list(source.state_dict())[:-1]
+    assert report.renamed == {f"module.{key}": key for key in report.loaded}
+
+
+def test_report_stays_short_and_printable():
+    model = net(blocks=nn.Sequential(*(nn.Linear(1, 1) for _ in range(300))), head=nn.Linear(1, 1))
+    state = {f"extra{i}\x1b[2J.w": torch.zeros(1) for i in range(500)}
+    text = str(hx.load_checkpoint(model, {**state, "head.bias": torch.zeros(1)}, strict=False))
+    assert "blocks.* (600 keys" in text
+    assert len(text.splitlines()) < 20
+    assert "\x1b" not in text
+
+
+def test_parameters_keep_their_identity_and_dtype():
+    source, model = small(), small().half()
+    parameters, state = list(model.parameters()), source.state_dict()
+    # This leaves a mark in the state dict that makes torch's next load assign too.
+    small().load_state_dict(state, assign=True)
+    assert "torch.float32 to torch.float16" in str(hx.load_checkpoint(model, state))
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert_same(model, source.half())
+
+
+def test_a_checkpoint_that_was_read_is_a_source():
+    source, model = small(), small()
+    data = saved({"a": {"b": source.state_dict()}, "o": trained(source).state_dict(), "epoch": 2})
+    ckpt = hx.read_checkpoint(io.BytesIO(data))
+    assert hx.load_checkpoint(model, ckpt, optimizer=trained(model)).extras == {"epoch": 2}
+    assert_same(model, source)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_tied_weights_stored_once(device, tmp_path):
+    source = tied()
+    safetensors.torch.save_model(source, tmp_path / "a")
+    with torch.device(device):
+        model = tied()
+    report = hx.load_checkpoint(model, tmp_path / "a")
+    assert (report.loaded, report.missing) == (["embed.weight", "out.weight"], [])
+    assert model.out.weight is model.embed.weight
+    assert_same(model, source)
+
+
+def test_tied_weights_that_differ_in_the_file():
+    state = {"embed.weight": torch.zeros(5, 3), "out.weight": torch.ones(5, 3)}
+    assert "tied in the model but differ" in str(hx.load_checkpoint(tied(), state))
+
+
+def test_meta_model():
+    def build():
+        model = net(body=small(), rnn=nn.LSTM(2, 2))
+        model.register_buffer("cache", torch.zeros(2), persistent=False)
+        model.body.head.bias.requires_grad_(False)
+        return model
+
+    source, model = build(), build().to("meta")
+    state = {"model": source.state_dict(), "optimizer": trained(source).state_dict()}
+    optimizer = torch.optim.Adam(model.parameters())
+    report = hx.load_checkpoint(model, io.BytesIO(saved(state)), optimizer=optimizer)
+    assert "Still on the meta device, with no values: 'cache'" in str(report)
+    assert not model.body.head.bias.requires_grad
+    making.step(model, optimizer)
+    again = torch.optim.Adam(source.parameters())
+    again.load_state_dict(state["optimizer"])
+    making.step(source, again)
+    x = torch.randn(4, 3)
+    assert torch.equal(model(x)[0], source(x)[0])
+
+
+def test_lazy_model():
+    source, model = nn.Linear(3, 2), nn.LazyLinear(2)
+    hx.load_checkpoint(model, prefixed("module.", source.state_dict()))
+    assert_same(model, source)
+
+
+def test_nothing_loaded_is_a_view_of_the_file(tmp_path):
+    source, model = Stateful(), Stateful().to("meta")
+    saving = trained(source)
+    state = {"model": source.state_dict(), "optimizer": saving.state_dict(), "loss": torch.ones(2)}
+    path, optimizer = put(tmp_path, saved(state)), torch.optim.Adam(model.parameters())
+    report = hx.load_checkpoint(model, path, optimizer=optimizer)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert_same(model, source)
+    assert_same(optimizer.state_dict()["state"], saving.state_dict()["state"])
+    assert_same(report.extras, {"loss": torch.ones(2)})
+
+
+class Stateful(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.history = {"seen": torch.randn(3)}
+
+    def get_extra_state(self):
+        return self.history
+
+    def set_extra_state(self, state):
+        self.history = state
+
+
+def test_extra_state_of_a_whole_model():
+    data = saved(net(fc=Stateful()))
+    assert_refused(net(fc=Stateful()), io.BytesIO(data), "_extra_state cannot be recovered")
+    report = hx.load_checkpoint(net(fc=Stateful()), io.BytesIO(data), strict=False)
+    assert "_extra_state cannot be recovered" in str(report)
+
+
+def test_load_hooks_fire_once():
+    model, calls = small(), []
+    model.head.register_load_state_dict_pre_hook(lambda _, state, *__: calls.append(list(state)))
+    model.register_load_state_dict_post_hook(lambda *_: calls.append("after"))
+    hx.load_checkpoint(model, prefixed("module.", small().state_dict()))
+    assert calls == [["head.weight", "head.bias"], "after"]
+
+
+def migrate(module, state, prefix, *_):
+    if f"{prefix}offset" in state:
+        state[f"{prefix}bias"] = state.pop(f"{prefix}offset")
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda m: nn.DataParallel(m).cpu()])
+def test_a_hook_may_migrate_keys(wrap):
+    source, model = small(), small()
+    model.head.register_load_state_dict_pre_hook(migrate)
+    state = prefixed("model.", source.state_dict())
+    bias = state.pop("model.head.bias")
+    assert_refused(wrap(model), {**state, "model.head.shift": bias}, "model.head.shift")
+    assert_refused(wrap(model), {**state, "model.head.bias": torch.zeros(7)}, r"shape \(7,\)")
+    assert_refused(wrap(model), {**state, "model.head.offset": torch.zeros(7)}, "head.bias")
+    report = hx.load_checkpoint(wrap(model), {**state, "model.head.offset": bias})
+    assert (len(report.loaded), report.missing, report.unexpected) == (9, [], [])
+    assert_same(model, source)
+
+
+def test_a_hook_that_raises_changes_nothing():
+    model = small()
+    model.head.register_load_state_dict_pre_hook(lambda *_: 1 / 0)
+    before = making.copied(model)
+    with pytest.raises(ZeroDivisionError):
+        hx.load_checkpoint(model, small().state_dict())
+    assert_same(model, before)
+
+
+OPTIMIZERS = [
+    (torch.optim.SGD, {"momentum": 0.9}),
+    (torch.optim.SGD, {}),
+    (torch.optim.AdamW, {"amsgrad": True}),
+    (torch.optim.NAdam, {}),
+    (torch.optim.RMSprop, {}),
+    (torch.optim.Adafactor, {}),
+]
+
+
+@pytest.mark.parametrize(("kind", "options"), OPTIMIZERS)
+@pytest.mark.parametrize("way", ["ours", "gpu", "whole"])
+def test_training_resumes_exactly(kind, options, way, tmp_path):
+    source, model, path = small(), small(), tmp_path / "a.pt"
+    saving, optimizer = trained(source, kind, **options), kind(model.parameters(), 0.5, **options)
+    if way == "ours":
+        hx.save_checkpoint(source, path, optimizer=saving)
+    elif way == "gpu":
+        state = {"state_dict": source.state_dict(), "optimizer_states": [saving.state_dict()]}
+        path.write_bytes(making.saved_on("cuda:2", state))
+    else:
+        torch.save({"model": source, "optimizer": saving}, path)
+    hx.load_checkpoint(model, path, optimizer=optimizer)
+    making.step(source, saving)
+    making.step(model, optimizer)
+    assert_same(model, source)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_old_ids_and_steps_and_flags_from_a_gpu(fused):
+    source, model = small(), small()
+    saving = trained(source, fused=fused)
+    state = saving.state_dict()
+    ids = [140_000_000 - 72 * i for i in range(6)]
+    old = {
+        "state": {ids[i]: {**entry, "step": 2} for i, entry in state["state"].items()},
+        "param_groups": [{**state["param_groups"][0], "params": ids, "capturable": True}],
+    }
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    hx.load_checkpoint(model, {"model": source.state_dict(), "opt": old}, optimizer=optimizer)
+    making.step(source, saving)
+    making.step(model, optimizer)
+    assert_same(model, source)
+    assert optimizer.state[model.head.bias]["step"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("named_by", ["us", "torch"])
+def test_state_follows_its_parameter_into_another_order(named_by, tmp_path):
+    source, model = small(), small()
+    wrapper = nn.DataParallel(source).cpu()
+    saving = torch.optim.Adam(
+        source.parameters() if named_by == "us" else wrapper.named_parameters()
+    )
+    making.step(source, saving)
+    if named_by == "us":
+        hx.save_checkpoint(wrapper, tmp_path / "a", optimizer=saving)
+    else:
+        torch.save({"model": source.state_dict(), "optimizer": saving.state_dict()}, tmp_path / "a")
+    optimizer = torch.optim.Adam(list(model.parameters())[::-1])
+    hx.load_checkpoint(model, tmp_path / "a", optimizer=optimizer)
+    for old, new in zip(source.parameters(), model.parameters(), strict=True):
+        assert_same(optimizer.state[new], saving.state[old])
+
+
+def test_optimizers_that_do_not_fit():
+    source, model = small(), small()
+    state = {"model": source.state_dict(), "optimizer": trained(source).state_dict()}
+    backwards = torch.optim.Adam(list(model.parameters())[::-1])
+    assert_refused(model, state, r"of shape \(4, 3\) for 'head.bias'", optimizer=backwards)
+    assert_refused(model, state, r"groups of \[6\].*has \[2\]", optimizer=trained(model.head))
+    assert_refused(model, state, "another kind", optimizer=trained(model, torch.optim.SGD))
+    assert_refused(model, state["model"], "has none", optimizer=trained(model))
+    with pytest.raises(TypeError, match="Optimizer"):
+        hx.load_checkpoint(model, state, optimizer=state["optimizer"])
+
+
+def test_several_optimizers():
+    source, model = small(), small()
+    state = {"model": source.state_dict(), "head": trained(source.head, lr=0.1).state_dict()}
+    state |= {"a": trained(source, lr=0.2).state_dict(), "b": trained(source, lr=0.3).state_dict()}
+    for_head, optimizer = trained(model.head), trained(model)
+    assert_refused(model, state, "'a', 'b' do.*optimizer_key", optimizer=optimizer)
+    hx.load_checkpoint(model, state, optimizer=for_head)
+    hx.load_checkpoint(model, state, optimizer=optimizer, optimizer_key="b")
+    assert (for_head.param_groups[0]["lr"], optimizer.param_groups[0]["lr"]) == (0.1, 0.3)
+
+
+def test_remap_on_load():
+    source, model = small(), small()
+    state = nn.DataParallel(source).cpu().state_dict()
+    keys = list(state)
+    hx.remap_on_load(model)
+    handle = hx.remap_on_load(model)
+    twin = copy.deepcopy(model)
+    assert model.load_state_dict(state) == ([], [])
+    assert_same(model, source)
+    assert list(state) == keys
+    assert not torch.equal(twin.head.bias, source.head.bias)
+    twin.load_state_dict(state)
+    assert_same(twin, source)
+
+    assert model.load_state_dict({**state, "module.x": torch.ones(1)}, False) == ([], ["x"])
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        model.load_state_dict({**state, "module.x": torch.ones(1)})
+    with pytest.raises(hx.Error, match="no key that matches"):
+        model.load_state_dict({"x": torch.ones(1)}, strict=False)
+
+    handle.remove()
+    with pytest.raises(RuntimeError, match="Missing key"):
+        model.load_state_dict(state)
+    assert not model._load_state_dict_pre_hooks
+
+
+def test_remap_on_load_through_a_parent():
+    source, model = small(), small()
+    with hx.remap_on_load(model):
+        net(model=model).load_state_dict(prefixed("model._orig_mod.", source.state_dict()))
+    assert_same(model, source)
+
+
+@pytest.mark.needs_cuda
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("old", "new"), [(-1, "cpu"), (-1, 0), ("cpu", 0), (0, -1)])
+def test_between_real_devices(old, new, fused, tmp_path):
+    old, new = (
+        hx.resolve_device(torch.cuda.device_count() - 1 if d == -1 else d) for d in (old, new)
+    )
+    source, model = small().to(old), small().to(new)
+    state = {"optimizer": trained(source, fused=True).state_dict(), "model": source.state_dict()}
+    path, optimizer = put(tmp_path, saved(state)), torch.optim.Adam(model.parameters(), fused=fused)
+    hx.load_checkpoint(model, path, optimizer=optimizer)
+    assert_same(model, hx.move(source.state_dict(), new))
+    assert_same(hx.read_checkpoint(path, map_location={old.type: new}).state_dict, model)
+    assert hx.placement(model, optimizer).devices == [new]
+    assert optimizer.state[model.head.bias]["step"].device.type == (new.type if fused else "cpu")
+    making.step(model, optimizer)
+
+    hx.save_checkpoint(model, path, optimizer=optimizer)
+    assert hx.read_checkpoint(path).devices == ["cpu"]
+    assert model.head.bias.device == new

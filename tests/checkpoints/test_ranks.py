@@ -1,0 +1,57 @@
+"""DDP and FSDP2, in two real processes."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import pyhookext as hx
+from tests.checkpoints.making import assert_same
+from tests.checkpoints.on_ranks import after, build, train
+from tests.support import python
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    settings = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with ThreadPoolExecutor() as pool:
+        arguments = ("-m", "tests.checkpoints.on_ranks", folder)
+        for process in [pool.submit(python, *arguments, rank, **settings) for rank in range(2)]:
+            process.result()
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["replicated.pt", "replicated.safetensors", "sharded.pt", "sharded.safetensors", "distributed"],
+)
+def test_loads_in_one_process(folder, name):
+    reference, model = after(2, build(0)), after(0, build(1))
+    resuming = "safetensors" not in name
+    hx.load_checkpoint(model[0], folder / name, optimizer=model[1] if resuming else None)
+    if resuming:
+        train(*reference)
+        train(*model)
+    torch.testing.assert_close(model[0].state_dict(), reference[0].state_dict())
+
+
+@pytest.mark.parametrize("kind", ["replicated", "sharded"])
+def test_resumes_exactly(folder, kind):
+    continued, resumed = (torch.load(folder / f"{kind}-{x}.pt") for x in ("continued", "resumed"))
+    assert_same(resumed, continued)
+    assert {type(tensor) for tensor in resumed.values()} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("name", ["alone.pt", "whole.pt", "rank0.pt", "rank1.pt"])
+def test_ddp_ranks_need_not_save_together(folder, name):
+    assert_same(hx.read_checkpoint(folder / name).state_dict, build(0))
+
+
+def test_one_ranks_shards_are_named_as_such(folder):
+    with pytest.raises(hx.Error, match="one rank's shards"):
+        hx.read_checkpoint(folder / "shard0.pt")
