@@ -35,6 +35,7 @@ def one_tensor(power: int) -> None:
             hx.Bins(100, -4, 4),
         )
     for label, (peer, histogram) in pairs.items():
+        runners: dict[str, Callable[[Tensor], object]]
         runners = {"peer": peer, "ours": functools.partial(hx.stats, histogram=histogram)}
         row(label, Race(runners, lambda: torch.randn(2**power), rounds=11).ratio("peer", "ours"))
 

@@ -9,6 +9,7 @@
 The names in `__all__` are the public interface. The submodules are private.
 """
 
+from pyhookext.buffers.capture import capture
 from pyhookext.checkpoints.loading import load_checkpoint
 from pyhookext.checkpoints.reading import read_checkpoint
 from pyhookext.checkpoints.remapping import remap_on_load
@@ -31,6 +32,7 @@ __all__ = [
     "Error",
     "Stats",
     "backend",
+    "capture",
     "hook",
     "load_checkpoint",
     "move",

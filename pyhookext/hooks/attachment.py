@@ -207,11 +207,13 @@ class Attachment:
     def _expect_compiled_gradient(
         self, sites: list[Site], tensor: Tensor, call: Call, mark: int
     ) -> None:
-        # The graph knows only its own share of the gradient of a tensor that came from outside.
-        from_outside = gradients.is_tracked(tensor) and torch_internals.in_function_forward()
-        if from_outside:
-            self._hook_tensor(sites, tensor, call, None)
-        compiled_calls.note((id(self), sites[0][0], mark), None if from_outside else call)
+        key = id(self), sites[0][0], mark
+        if gradients.is_tracked(tensor):
+            # It came from outside, and the graph knows only its own share of the gradient.
+            if compiled_calls.note(key, None):
+                self._hook_tensor(sites, tensor, call, None)
+        elif call is not UNROUTED:
+            compiled_calls.note(key, call)
 
 
 def _is_hidden_forward() -> bool:

@@ -36,12 +36,12 @@ def observe(
     wanted = listener.wants_gradients
     inputs = [x for _, x in suffixed_arguments(*arguments)] if wanted and arguments else None
     suffixes, values = [suffix for suffix, _ in tensors], [value for _, value in tensors]
-    _observe_in_graph(probe.token, label, suffixes, values, inputs, wanted)
+    _observe_in_graph(probe.token, label, suffixes, values, inputs, wanted, _backward_pass())
 
 
 def cross(probe: Probe) -> None:
     """Traced by torch.compile."""
-    _cross_in_graph(probe.token)
+    _cross_in_graph(probe.token, _backward_pass())
 
 
 def outside_graph(function: _Function) -> _Function:
@@ -49,6 +49,19 @@ def outside_graph(function: _Function) -> _Function:
     if not torch.compiler.is_dynamo_compiling():
         return function
     return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+
+def _backward_pass() -> int:
+    return torch_internals.backward_pass_id()
+
+
+def _is_recomputed(compiled_during: int) -> bool:
+    """Whether a checkpoint inside the graph is being traced a second time.
+
+    That happens in a backward pass of the tracer's own. The graph itself may be compiled in one
+    of the user's, if the checkpoint is around it.
+    """
+    return _backward_pass() not in (-1, compiled_during)
 
 
 def _observe_eagerly(
@@ -69,6 +82,7 @@ def _observe_in_graph(
     values: list[Tensor],
     inputs: list[Tensor] | None,
     wants_gradients: bool,
+    compiled_during: int,
 ) -> None:
     if type(token) is Tensor:
         # A backend that traces no further runs this function with the real tensors.
@@ -76,7 +90,7 @@ def _observe_in_graph(
         tensors = list(zip(suffixes, values, strict=True))
         _observe_eagerly(probe_of(token), label, tensors, arguments)
         return
-    if torch_internals.in_backward():  # A checkpoint inside the graph is being recomputed.
+    if _is_recomputed(compiled_during):
         return
     if transform := torch_internals.active_transform():
         _ops.skip(token, label, transform)
@@ -96,10 +110,10 @@ def _deliver_in_graph(
         _ops.observe_gradient(token, label, suffix, torch_internals.local_tensor(gradient), mark)
 
 
-def _cross_in_graph(token: Tensor) -> None:
+def _cross_in_graph(token: Tensor, compiled_during: int) -> None:
     if type(token) is Tensor:
         _run_cross(token)
-    elif not (torch_internals.in_backward() or torch_internals.active_transform()):
+    elif not (_is_recomputed(compiled_during) or torch_internals.active_transform()):
         _ops.cross(token)
 
 
@@ -152,4 +166,5 @@ def _register() -> None:
     for function in (_observe_in_graph, _cross_in_graph):
         torch.compiler.allow_in_graph(function)
         torch.fx.node.has_side_effect(function)
+    torch.compiler.assume_constant_result(_backward_pass)
     compiler.guard_on_hooks()

@@ -1,10 +1,11 @@
 """What `hook`, `capture` and `watch` hand back has this in common."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
+from pyhookext.errors import NoDataError
 from pyhookext.hooks.attachment import Attachment
 from pyhookext.hooks.sites import Site, Sites
 
@@ -32,8 +33,8 @@ class Observer:
         self.close()
 
 
-class Readings(Generic[_Value]):
-    """A source of one value per site."""
+class Readings:
+    """Knows which sites have a value."""
 
     # Completes "the layer did not run ...".
     period: str
@@ -44,24 +45,14 @@ class Readings(Generic[_Value]):
     def has(self, site: Site) -> bool:
         raise NotImplementedError
 
-    def read(self, site: Site) -> _Value:
-        raise NotImplementedError
-
 
 class SiteMapping(Mapping[str, _Value]):
     """From name to value for one `at`. It lists the sites that have data, in the model's order."""
 
-    def __init__(self, sites: Sites, readings: Readings[_Value], at: str | None = None) -> None:
+    def __init__(self, sites: Sites, readings: Readings, at: str | None = None) -> None:
         self._sites, self._readings = sites, readings
         self._at = sites.ats[0] if at is None else at
         sites.check_at(self._at)
-
-    def at(self, at: str) -> "SiteMapping[_Value]":
-        """The mapping for another of the observed `at`."""
-        return SiteMapping(self._sites, self._readings, at)
-
-    def __getitem__(self, name: str) -> _Value:
-        return self._readings.read(self._site_with_data(name))
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._readings.has((name, self._at))
@@ -79,5 +70,8 @@ class SiteMapping(Mapping[str, _Value]):
 
     def _site_with_data(self, name: str) -> Site:
         if name not in self:
-            raise self._sites.no_data((name, self._at), self, self._readings.period)
+            raise self._no_data(name)
         return name, self._at
+
+    def _no_data(self, name: str) -> NoDataError:
+        return self._sites.no_data((name, self._at), self, self._readings.period)

@@ -35,6 +35,8 @@ class Call(NamedTuple):
     shard: int = 0
     split: Split | None = None
     mask: Mask | None = None
+    # Shared by the calls of one layer in one pass: how many there have been.
+    counter: list[int] | None = None
 
 
 UNROUTED = Call(Pass(None, 0))
@@ -52,7 +54,7 @@ class Lane:
     outermost: str | None = None
     # What was called from outside the model during this pass.
     entries: set[Hashable] = field(default_factory=set)
-    calls: dict[Hashable, int] = field(default_factory=dict)
+    calls: dict[Hashable, list[int]] = field(default_factory=dict)
 
 
 class PassTracker:
@@ -92,9 +94,9 @@ class PassTracker:
         if lane.outermost is None:
             self._enter_from_outside(lane, key)
         assert lane.current is not None
-        number = lane.calls.get(key, 0)
-        lane.calls[key] = number + 1
-        return Call(lane.current, number, lane.shard, lane.split)
+        counter = lane.calls.setdefault(key, [0])
+        counter[0] += 1
+        return Call(lane.current, counter[0] - 1, lane.shard, lane.split, None, counter)
 
     def tap(self, name: str) -> Call:
         """A tap outside the model has passes of its own, so that it ends none of the model's."""
@@ -197,7 +199,7 @@ def _fork(parent: Lane, split: Split) -> list[Lane]:
             shard=shard,
             split=split,
             entries=set(parent.entries),
-            calls=dict(parent.calls),
+            calls={key: list(counter) for key, counter in parent.calls.items()},
         )
         for shard in range(split.shards)
     ]
@@ -208,5 +210,5 @@ def _join(parent: Lane, lanes: list[Lane]) -> None:
     parent.current, parent.entries, parent.calls = furthest.current, furthest.entries, {}
     for lane in lanes:
         if lane.current == furthest.current:
-            for key, count in lane.calls.items():
-                parent.calls[key] = max(count, parent.calls.get(key, 0))
+            for key, counter in lane.calls.items():
+                parent.calls[key] = max(counter, parent.calls.get(key, [0]))

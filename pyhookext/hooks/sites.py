@@ -1,7 +1,8 @@
 """Sites: a name and an `at`. Knows their order, and why one has no data."""
 
+import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from torch import nn
@@ -32,9 +33,30 @@ class Sites:
         self.kinds = {name: type_name(module) for name, module in chosen.items()}
         # Why a site got nothing, noted when the cause was in sight.
         self.notes: dict[Site, str] = {}
+        self.parameters: list[str] = []
         self._places = {name: place for place, name in enumerate(chosen)}
         self._obstacles = _obstacles(named, chosen)
         self._announced: set[str] = set()
+
+    def add_parameters(self, names: Iterable[str]) -> None:
+        self.parameters = list(names)
+        self._add_places(self.parameters)
+
+    def frozen(self, kinds: Mapping[str, str]) -> "Sites":
+        """A copy that also knows the layers of other ranks."""
+        frozen = copy.deepcopy(self)
+        frozen.kinds.update(kinds)
+        frozen._add_places(kinds)
+        return frozen
+
+    def wanted(self) -> list[Site]:
+        """The sites that were asked for, but for those that are known never to fire."""
+        layers = [name for name in self.kinds if name not in self._obstacles]
+        return [
+            (name, at)
+            for at in self.ats
+            for name in (layers if at in LAYER_ATS else self.parameters)
+        ]
 
     def layer_of(self, name: str) -> str:
         """`"attn"` for `"attn:1"`."""
@@ -46,6 +68,10 @@ class Sites:
         """The model's order, then taps."""
         last = len(self._places)
         return sorted(names, key=lambda name: (self._places.get(self.layer_of(name), last), name))
+
+    def ordered_sites(self, sites: Iterable[Site]) -> list[Site]:
+        sites = list(sites)
+        return [(x, at) for at in self.ats for x in self.ordered(n for n, a in sites if a == at)]
 
     def skip(self, site: Site, reason: str) -> None:
         """Note that a tensor was left out, and warn once for each reason."""
@@ -63,14 +89,19 @@ class Sites:
 
     def no_data(self, site: Site, with_data: Iterable[str], period: str) -> NoDataError:
         name, at = site
-        return NoDataError(f"No {at} for {name!r}: {self._reason(site, list(with_data), period)}")
+        return NoDataError(f"No {at} for {name!r}: {self.reason(site, list(with_data), period)}")
 
-    def _reason(self, site: Site, with_data: list[str], period: str) -> str:
+    def reason(self, site: Site, with_data: list[str], period: str) -> str:
+        """Why `site` has no data."""
         name, at = site
         if site in self.notes:
             return self.notes[site]
         if not isinstance(name, str):
             return f"expected a layer's name, but found {type_name(name)}."
+        if at not in LAYER_ATS:
+            return self._parameter_reason(site, period)
+        if name in self.parameters:
+            return "that is a parameter's name. Read it at 'param', 'param_grad' or 'param_update'."
         if name in self._obstacles:
             return self._obstacles[name]
         if name not in self._places:
@@ -82,6 +113,18 @@ class Sites:
             f"the layer did not run {period}. Hooks fire on layer(x), never on a direct call of "
             "layer.forward(x)."
         )
+
+    def _parameter_reason(self, site: Site, period: str) -> str:
+        name, at = site
+        if name not in self.parameters:
+            advice = suggestion(name, self.parameters)
+            return f"the chosen layers have no parameter of that name. {advice}".strip()
+        also = "" if at == "param" else ", or it had no gradient then"
+        return f"parameters are recorded when a step ends. None has {period}{also}."
+
+    def _add_places(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._places.setdefault(name, len(self._places))
 
 
 def _obstacles(named: Named, chosen: Named) -> dict[str, str]:

@@ -57,4 +57,5 @@ def _entries(value: Any) -> list[tuple[Any, Any]]:
 
 def memory_order(tensor: Tensor) -> list[int]:
     """The dimensions, outermost in memory first."""
-    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    strides = tensor.stride()
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])

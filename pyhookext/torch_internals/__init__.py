@@ -25,6 +25,11 @@ def bare_op(overload: Any) -> Callable[..., None]:
     return overload._op  # type: ignore[no-any-return]
 
 
+def backward_pass_id() -> int:
+    """-1 outside any backward pass."""
+    return _graph_task_id()
+
+
 def in_backward() -> bool:
     return _graph_task_id() != -1
 
@@ -118,7 +123,7 @@ def shard_coordinates(tensor: Tensor) -> tuple[int, ...]:
     return tuple(place for placement, place in pairs if not placement.is_replicate())
 
 
-def is_sharded_along(tensor: Tensor, dim: int) -> bool:
+def is_sharded(tensor: Tensor, dim: int) -> bool:
     return any(getattr(each, "dim", None) == dim for each in getattr(tensor, "placements", ()))
 
 

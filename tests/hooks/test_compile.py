@@ -51,7 +51,8 @@ def events_of(model, run, layers=(nn.Module,)):
         events.setdefault((event.name, event.at, event.call), []).append(event.tensor)
 
     torch.manual_seed(1)
-    inputs = [torch.randn(2, 3, 8, requires_grad=True) * 1 for _ in range(2)]
+    dtype = next(model.parameters()).dtype
+    inputs = [torch.randn(2, 3, 8, requires_grad=True).to(dtype) * 1 for _ in range(2)]
     with hx.hook(model, layers, keep, at=ALL_ATS):
         sum(run(x).square().sum() for x in inputs).backward()
     return events
@@ -72,7 +73,7 @@ def test_whole_model(backend):
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_ten_blocks_share_one_graph(reentrant):
-    model, counter = Stack(10, reentrant), CompileCounterWithBackend("aot_eager")
+    model, counter = Stack(10, reentrant).double(), CompileCounterWithBackend("aot_eager")
     expected = events_of(model, model)
     torch.testing.assert_close(events_of(compile_blocks(model, counter), model), expected)
     # A reentrant checkpoint also runs without gradients, and then on a leaf.

@@ -1,0 +1,1 @@
+"""`hx.capture`: activations and gradients, kept on their own devices."""

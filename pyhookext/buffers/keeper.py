@@ -1,0 +1,146 @@
+"""Files each tensor under its pass, shard, site and call."""
+
+import threading
+from collections import deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyhookext.buffers.budget import Budget
+from pyhookext.buffers.track import Track
+from pyhookext.hooks import recomputation
+from pyhookext.hooks.passes import Call, Pass
+from pyhookext.hooks.sink import Sink
+from pyhookext.hooks.sites import Site
+
+
+class Settings(NamedTuple):
+    keep_graph: bool
+    last: int
+    dtype: torch.dtype | None
+    max_bytes: int | None
+
+
+class Found(NamedTuple):
+    call: Call
+    track: Track
+
+
+@dataclass
+class _Shelf:
+    """What one thread, or one replica of it, has seen."""
+
+    serial: int
+    tracks: dict[tuple[Site, int], Track] = field(default_factory=dict)
+    by_site: dict[Site, list[Track]] = field(default_factory=dict)
+    holding_copies: set[Track] = field(default_factory=set)
+
+
+class Keeper(Sink):
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self.keeps_graph = settings, settings.keep_graph
+        self._budget = Budget(settings.max_bytes)
+        self._shelves: dict[tuple[Hashable, int], _Shelf] = {}
+        # The latest passes of the model, from any thread, and of each tap outside the model.
+        self._model_passes: deque[Pass] = deque(maxlen=settings.last)
+        self._tap_passes: dict[str, deque[Pass]] = {}
+        self._lock = threading.Lock()
+        # Sites that a forward pass has read, and will read again if it is recomputed.
+        self.read_in_forward: set[Site] = set()
+        # Sites whose graph a reentrant checkpoint has cut.
+        self.severed: set[Site] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copied or saved model carries no buffers.
+        return Keeper, (self._settings,)
+
+    def begin_pass(self, begun: Pass, shard: int) -> None:
+        owner, serial = begun
+        with self._lock:
+            shelf = self._shelves.get((owner, shard))
+            if shelf is None:
+                self._forget_ended_threads()
+                shelf = self._shelves[owner, shard] = _Shelf(serial)
+            passes = self._model_passes
+            if isinstance(owner, str):
+                passes = self._tap_passes.setdefault(owner, deque(maxlen=self._settings.last))
+            # Replicas report the same pass, and a slow one may be a whole pass behind.
+            newest = next((each.serial for each in reversed(passes) if each.owner == owner), -1)
+            if serial > newest:
+                passes.append(begun)
+        shelf.serial = serial
+        for track in list(shelf.holding_copies):
+            track.make_way_for(serial)
+
+    def record(self, site: Site, tensor: Tensor, call: Call) -> None:
+        owner, serial = call.during
+        shelf = self._shelves.get((owner, call.shard))
+        if shelf is None or serial <= shelf.serial - self._settings.last:
+            return  # The gradient of a pass that is too old to keep.
+        track = shelf.tracks.get((site, call.number)) or self._new_track(shelf, site, call.number)
+        in_graph = self.keeps_graph and self._keeps_graph_of(site, tensor)
+        if not in_graph and _fits_a_ring(tensor):
+            track.write(tensor, call, self._dtype_for(tensor))
+        else:
+            shelf.holding_copies.add(track)
+            track.hold(tensor if in_graph else tensor.detach(), call, self._dtype_for(tensor))
+
+    def record_recomputed(self, site: Site, tensor: Tensor) -> None:
+        if site in self.read_in_forward:
+            source = tensor if self.keeps_graph else tensor.detach()
+            recomputation.keep_value(
+                (id(self), site), source.to(self._dtype_for(tensor), copy=True)
+            )
+
+    def recomputed(self, site: Site) -> list[Tensor]:
+        """Each call's value, from the checkpoint that is being recomputed."""
+        return recomputation.kept_values((id(self), site))
+
+    def passes_of(self, name: str) -> list[Pass]:
+        """Those that can still be read, oldest first."""
+        with self._lock:
+            return list(self._tap_passes.get(name, self._model_passes))
+
+    def sites(self) -> set[Site]:
+        return {site for shelf in list(self._shelves.values()) for site in list(shelf.by_site)}
+
+    def find(self, site: Site, during: Pass) -> Iterator[Found]:
+        for (owner, _), shelf in list(self._shelves.items()):
+            for track in list(shelf.by_site.get(site, ())) if owner == during.owner else ():
+                if call := track.call_in(during.serial):
+                    yield Found(call, track)
+
+    def _new_track(self, shelf: _Shelf, site: Site, number: int) -> Track:
+        track = shelf.tracks[site, number] = Track(site, self._settings.last, self._budget)
+        shelf.by_site.setdefault(site, []).append(track)
+        return track
+
+    def _dtype_for(self, tensor: Tensor) -> torch.dtype:
+        wanted = self._settings.dtype
+        return wanted if wanted is not None and tensor.is_floating_point() else tensor.dtype
+
+    def _keeps_graph_of(self, site: Site, tensor: Tensor) -> bool:
+        if tensor.is_floating_point() and recomputation.graph_comes_later():
+            self.severed.add(site)
+        else:
+            self.severed.discard(site)
+        return tensor.requires_grad and torch.is_grad_enabled()
+
+    def _forget_ended_threads(self) -> None:
+        readable = {each.owner for each in self._model_passes}
+        for key in list(self._shelves):
+            owner = key[0]
+            if isinstance(owner, threading.Thread) and not (owner.is_alive() or owner in readable):
+                for track in self._shelves.pop(key).tracks.values():
+                    track.close()
+
+
+def _fits_a_ring(tensor: Tensor) -> bool:
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
