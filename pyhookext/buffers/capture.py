@@ -94,6 +94,8 @@ class Captured(SiteMapping[Tensor]):
         lane = self._attachment.passes.lane()
         found = self._keeper.find(site, lane.current) if lane.current else ()
         calls = by_call(each for each in found if each.call.shard == lane.shard)
+        if not calls and self._keeper.is_outside_tap(name):
+            return self[name]
         if not calls:
             raise self._sites.no_data(site, self, "in this thread's latest pass")
         own = calls[pick(name, len(calls), call)]

@@ -33,7 +33,7 @@ class Found(NamedTuple):
 class _Shelf:
     """What one thread, or one replica of it, has seen."""
 
-    serial: int
+    serial: int = -1
     tracks: dict[tuple[Site, int], Track] = field(default_factory=dict)
     by_site: dict[Site, list[Track]] = field(default_factory=dict)
     holding_copies: set[Track] = field(default_factory=set)
@@ -47,6 +47,7 @@ class Keeper(Sink):
         # The latest passes of the model, from any thread, and of each tap outside the model.
         self._model_passes: deque[Pass] = deque(maxlen=settings.last)
         self._tap_passes: dict[str, deque[Pass]] = {}
+        self._newest: dict[Hashable, int] = {}
         self._lock = threading.Lock()
         # Sites that a forward pass has read, and will read again if it is recomputed.
         self.read_in_forward: set[Site] = set()
@@ -63,15 +64,17 @@ class Keeper(Sink):
             shelf = self._shelves.get((owner, shard))
             if shelf is None:
                 self._forget_ended_threads()
-                shelf = self._shelves[owner, shard] = _Shelf(serial)
-            passes = self._model_passes
-            if isinstance(owner, str):
-                passes = self._tap_passes.setdefault(owner, deque(maxlen=self._settings.last))
+                shelf = self._shelves[owner, shard] = _Shelf()
+            if serial <= shelf.serial:
+                return
+            shelf.serial = serial
             # Replicas report the same pass, and a slow one may be a whole pass behind.
-            newest = next((each.serial for each in reversed(passes) if each.owner == owner), -1)
-            if serial > newest:
+            if serial > self._newest.get(owner, -1):
+                self._newest[owner] = serial
+                passes = self._model_passes
+                if isinstance(owner, str):
+                    passes = self._tap_passes.setdefault(owner, deque(maxlen=self._settings.last))
                 passes.append(begun)
-        shelf.serial = serial
         for track in list(shelf.holding_copies):
             track.make_way_for(serial)
 
@@ -104,6 +107,9 @@ class Keeper(Sink):
         with self._lock:
             return list(self._tap_passes.get(name, self._model_passes))
 
+    def is_outside_tap(self, name: str) -> bool:
+        return name in self._tap_passes
+
     def sites(self) -> set[Site]:
         return {site for shelf in list(self._shelves.values()) for site in list(shelf.by_site)}
 
@@ -134,6 +140,7 @@ class Keeper(Sink):
         for key in list(self._shelves):
             owner = key[0]
             if isinstance(owner, threading.Thread) and not (owner.is_alive() or owner in readable):
+                self._newest.pop(owner, None)
                 for track in self._shelves.pop(key).tracks.values():
                     track.close()
 

@@ -50,6 +50,8 @@ class Lane:
     shard: int = 0
     split: Split | None = None
     current: Pass | None = None
+    # True for a replica that joined `current` midway, until its sink has been told.
+    joined: bool = False
     # The outermost module that is running.
     outermost: str | None = None
     # What was called from outside the model during this pass.
@@ -94,6 +96,9 @@ class PassTracker:
         if lane.outermost is None:
             self._enter_from_outside(lane, key)
         assert lane.current is not None
+        if lane.joined:
+            lane.joined = False
+            self._on_pass(lane.current, lane.shard)
         counter = lane.calls.setdefault(key, [0])
         counter[0] += 1
         return Call(lane.current, counter[0] - 1, lane.shard, lane.split, None, counter)
@@ -198,6 +203,7 @@ def _fork(parent: Lane, split: Split) -> list[Lane]:
             next_pass=functools.partial(shared_pass, itertools.count()),
             shard=shard,
             split=split,
+            joined=True,
             entries=set(parent.entries),
             calls={key: list(counter) for key, counter in parent.calls.items()},
         )

@@ -26,4 +26,4 @@ class Sink:
         """A checkpoint made this value a second time."""
 
     def begin_pass(self, begun: Pass, shard: int) -> None:
-        """Called by each replica, before its first record of that pass."""
+        """Called by each replica before its first record of that pass, and maybe again."""

@@ -1,0 +1,73 @@
+import io
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import pyhookext as hx
+from tests.reference import assert_channels
+
+INPUTS = torch.arange(7 * 12.0).view(7, 4, 3).sin()
+INPUTS[2, 0, 0] = math.nan
+
+
+def watched(**options):
+    model = nn.Identity()
+    return model, hx.watch(model, **{"every": 2, "history": 3, "channel_dim": 1, **options})
+
+
+def run(model, mon, inputs):
+    for x in inputs:
+        model(x)
+        mon.step()
+
+
+def fresh_state():
+    run(*(pair := watched()), INPUTS[:3])
+    saved = io.BytesIO()
+    torch.save(pair[1].state_dict(), saved)
+    return torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
+
+
+def state_of_version_1():
+    return torch.load(Path(__file__).with_name("state_v1.pt"), weights_only=True)
+
+
+@pytest.mark.parametrize("state", [fresh_state, state_of_version_1])
+def test_a_resumed_run_equals_an_unbroken_one(backend, state):
+    model, mon = watched()
+    model(torch.full((2, 3), 1e9))
+    mon.load_state_dict(state())
+    run(model, mon, INPUTS[3:])
+    run(*(unbroken := watched()), INPUTS)
+    assert mon[""].count == 48
+    torch.testing.assert_close(mon.history(""), unbroken[1].history(""), equal_nan=True)
+    assert mon.history("")["step"].tolist() == [2, 4, 6]
+    assert mon.first_nonfinite() == unbroken[1].first_nonfinite()
+    assert mon.first_nonfinite().step == 2
+    assert mon[""].histogram.counts.sum() == 47
+    if state is fresh_state:
+        assert_channels(mon[""], list(INPUTS[::2]), 1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "options", "message"),
+    [
+        (lambda state: state.pop("format"), {}, "state_dict"),
+        (lambda state: state.update(version=2), {}, "Upgrade"),
+        (lambda state: None, {"histogram": False}, "histogram="),
+        (lambda state: None, {"at": "input"}, "at="),
+        (lambda state: state["sites"][0].update(moments=torch.zeros(10)), {}, "damaged"),
+        (lambda state: state["sites"][0]["counts"].add_(10**6), {}, "damaged"),
+        (lambda state: state.update(step=-1), {}, "damaged"),
+    ],
+)
+def test_a_refused_state_loses_nothing(damage, options, message):
+    state, (model, mon) = fresh_state(), watched(**options)
+    damage(state)
+    model(INPUTS[0])
+    with pytest.raises(ValueError, match=message):
+        mon.load_state_dict(state)
+    assert mon[""].count == 12
