@@ -16,6 +16,7 @@ from benchmarks.timing import Race, anonymous_bytes, heading, row
 from pyhookext.checkpoints import limits
 from pyhookext.checkpoints.inspecting import describe
 from pyhookext.checkpoints.matching import match
+from pyhookext.checkpoints.planning import Plan, Target
 from pyhookext.checkpoints.weights import Weights
 
 MIB = 2**20
@@ -83,19 +84,33 @@ def large_files(folder: Path) -> None:
         row(f"{kind}: read, mapped or allocated", touched_bytes(inspect) / MIB, "MiB", at_most=4)
 
 
+def mixture_of_experts(keys: int) -> nn.Module:
+    def expert() -> nn.Module:
+        return nn.ParameterDict({f"w{i}": torch.zeros(1) for i in range(10)})
+
+    layers = (nn.ModuleList(expert() for _ in range(100)) for _ in range(keys // 1000))
+    return nn.ModuleDict({"layers": nn.ModuleList(layers)})
+
+
 def many_keys() -> None:
-    tensor = torch.zeros(1)
+    def runners(count: int) -> dict[str, Callable[[object], object]]:
+        target = Target(nn.DataParallel(mixture_of_experts(count)).cpu())
+        # Sorted, as in a safetensors file, and so not in the model's order.
+        keys = sorted(key.removeprefix("module.") for key in target.state)
+        state = {f"model._orig_mod.{key}": torch.zeros(1) for key in keys}
+        plain, with_stray = Weights((), state), Weights((), {**state, "stray": torch.zeros(1)})
+        return {
+            "every key fits": lambda _: Plan(plain, match(plain, target.state), target),
+            "one key does not": lambda _: Plan(with_stray, match(with_stray, target.state), target),
+            "names alone, without shapes and ties": lambda _: match(plain, target.state),
+        }
 
-    def matching(count: int) -> Callable[[object], object]:
-        keys = [f"layers.{i // 100}.experts.{i % 100}.weight" for i in range(count)]
-        target = {f"_orig_mod.{key}": tensor for key in keys}
-        state = {f"module.model.{key}": tensor for key in keys}
-        return lambda _: match(Weights((), state), target).refuse_ambiguity()
-
-    race = Race({"10k": matching(10_000), "100k": matching(100_000)}, lambda: None, rounds=11)
     heading("Matching keys, with wrappers on both sides and a prefix to infer")
-    row("100,000 keys", race.seconds("100k"), "s")
-    row("time over 10,000 keys", race.ratio("100k", "10k"), at_most=12)
+    few, many = runners(10_000), runners(100_000)
+    for label in few:
+        race = Race({"10k": few[label], "100k": many[label]}, lambda: None, rounds=11)
+        row(f"{label}: 100,000 keys", race.seconds("100k"), "s")
+        row(f"{label}: over 10,000", race.ratio("100k", "10k"), at_most=12)
 
 
 def refusals(folder: Path) -> None:

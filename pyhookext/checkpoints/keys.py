@@ -17,14 +17,17 @@ WRAPPERS = (MODULE, *WRAPPED_ATTRIBUTES)
 # PEFT keeps the layer that it adapts under `base_layer`.
 _SKIPPED = (*WRAPPERS, "base_layer")
 
-_SKIPPED_SEGMENT = re.compile(rf"\.(?:{'|'.join(_SKIPPED)})(?=\.)")
+_SKIPPED_WITH_DOTS = tuple(f".{segment}." for segment in _SKIPPED)
 _WEIGHT_NORM = re.compile(r"\.parametrizations\.([^.]+)\.original([01])$")
 _DEFAULT_ADAPTER = re.compile(r"(\.lora_\w+)\.default(?=\.|$)")
 
 
 def canonical(key: str) -> str:
     """The one spelling that a key has under any wrappers, and either kind of weight norm."""
-    text = _SKIPPED_SEGMENT.sub("", f".{key}")
+    text = f".{key}"
+    for segment in _SKIPPED_WITH_DOTS:
+        while segment in text:
+            text = text.replace(segment, ".")
     if "original" in text:
         text = _WEIGHT_NORM.sub(lambda found: f".{found[1]}_{'gv'[int(found[2])]}", text)
     if "lora_" in text:
@@ -57,8 +60,6 @@ def without_wrappers(keys: Collection[str], real: Collection[str] = ()) -> dict[
     DataParallel holds nothing but its `module`. So one that has siblings is a real child, as are
     the paths in `real`.
     """
-    if not any(_SKIPPED_SEGMENT.search(f".{key}") for key in keys):
-        return {key: key for key in keys}
     paths: set[str] = set()
     has_others = {parent(key) for key in keys}
     for start in list(has_others):

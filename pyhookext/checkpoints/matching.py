@@ -58,18 +58,22 @@ def match(weights: Weights, target: Mapping[str, Any], rename: Rename = None) ->
     names = _renamed(weights, rename)
     if all(name in target for name in names.values()):
         return Match(names, names)
-    ours, theirs = _Spellings(names), _Spellings({key: key for key in target})
+    forms = list(map(canonical, names.values()))
+    theirs = _Spellings(target, target, map(canonical, target))
+    if whole := _one_to_one(names, forms, theirs):
+        return whole
+    ours = _Spellings(names, names.values(), forms)
     removed, added, rivals = _infer_prefix(ours, theirs, weights.state, target)
     pairs: dict[str, str] = {}
     for form, key in ours.first.items():
         wanted = _moved(form, removed, added)
         if wanted in theirs.crowded:
             pairs.update(_untangle(ours, form, theirs, wanted, removed, added))
-        elif wanted in theirs.first:
-            pairs[key] = theirs.first[wanted]
+        elif wanted is not None and (found := theirs.first.get(wanted)) is not None:
+            pairs[key] = found
             if form in ours.crowded:
                 pairs.update(dict.fromkeys(ours.crowded[form], pairs[key]))
-    if removed or added:
+    if (removed or added) and len(pairs) < len(names):
         # Keys that fit as they are still load, as they would with torch.
         taken = set(pairs.values())
         for form, key in ours.first.items():
@@ -81,12 +85,11 @@ def match(weights: Weights, target: Mapping[str, Any], rename: Rename = None) ->
 class _Spellings:
     """Keys by their canonical form. Two share one where a real child is named `module`."""
 
-    def __init__(self, names: Mapping[str, str]) -> None:
-        self.names = names
+    def __init__(self, keys: Collection[str], names: Collection[str], forms: Iterable[str]) -> None:
+        self._keys, self._names = keys, names
         self.first: dict[str, str] = {}
         self.crowded: dict[str, list[str]] = {}
-        for key, name in names.items():
-            form = canonical(name)
+        for key, form in zip(keys, forms, strict=True):
             if (first := self.first.setdefault(form, key)) != key:
                 self.crowded.setdefault(form, [first]).append(key)
 
@@ -94,8 +97,26 @@ class _Spellings:
         return self.crowded.get(form) or [self.first[form]]
 
     @functools.cached_property
+    def names(self) -> dict[str, str]:
+        return dict(zip(self._keys, self._names, strict=True))
+
+    @functools.cached_property
     def bare(self) -> dict[str, str]:
-        return without_wrappers(self.names.values())
+        return without_wrappers(self._names)
+
+
+def _one_to_one(names: dict[str, str], forms: list[str], theirs: _Spellings) -> Match | None:
+    """The usual case, in which every key fits. The total lengths then give the prefix away."""
+    if len(forms) != len(theirs.first) or theirs.crowded:
+        return None
+    excess = (sum(map(len, forms)) - sum(map(len, theirs.first))) // len(forms)
+    removed = forms[0][: excess - 1] if excess > 0 else ""
+    added = next(iter(theirs.first))[: -excess - 1] if excess < 0 else ""
+    try:
+        found = [theirs.first[_moved(form, removed, added) or ""] for form in forms]
+    except KeyError:
+        return None
+    return Match(names, dict(zip(names, found, strict=True)), removed, added)
 
 
 def _moved(name: str, removed: str, added: str) -> str | None:
@@ -157,12 +178,16 @@ def _prefixes(
 ) -> Counter[str]:
     """For each prefix, how many of `longer` are that prefix and one of `shorter`."""
     votes: Counter[str] = Counter()
+    # Few, so that most guesses fail here and not in a table too large for the processor's cache.
+    heads = {form.partition(".")[0] for form in shorter}
     for form in longer:
-        dot = 0
-        while (dot := form.find(".", dot + 1)) > 0:
-            rest = form[dot + 1 :]
-            if rest in shorter and (agree is None or agree(form, rest)):
-                votes[form[:dot]] += 1
+        start = 0
+        for segment in form.split("."):
+            if start and segment in heads:
+                rest = form[start:]
+                if rest in shorter and (agree is None or agree(form, rest)):
+                    votes[form[: start - 1]] += 1
+            start += len(segment) + 1
     return votes
 
 

@@ -149,7 +149,13 @@ def load_optimizer(optimizer: Optimizer, fitted: dict[str, Any]) -> None:
     for number, parameter in enumerate(parameters):
         if number in state:
             state[number] = {k: _beside(parameter, k, v) for k, v in state[number].items()}
-    optimizer.load_state_dict({**fitted, "state": state})
+    try:
+        optimizer.load_state_dict({**fitted, "state": state})
+    except (KeyError, TypeError, ValueError) as error:
+        raise MismatchError(
+            f"This {type_name(optimizer)} refused the saved state ({error!r}), so nothing was "
+            "loaded. Leave optimizer= out to load the weights alone."
+        ) from error
 
 
 def _beside(parameter: Tensor, field: str, value: Any) -> Any:

@@ -23,7 +23,7 @@ from pyhookext.checkpoints.keys import (
 )
 from pyhookext.checkpoints.matching import Match, Rename, match, shapes_agree
 from pyhookext.checkpoints.placeholders import kind_of
-from pyhookext.checkpoints.sharing import identity, is_plain
+from pyhookext.checkpoints.sharing import identity, is_plain, ties
 from pyhookext.checkpoints.weights import Key, Survey, Weights, together
 from pyhookext.torch_internals.serialization import (
     EXTRA_STATE,
@@ -109,6 +109,7 @@ class Plan:
         self.pairs = {key: name for key, name in found.pairs.items() if name in target.state}
         self.values = {name: weights.state[key] for key, name in self.pairs.items()}
         self.unexpected = [key for key in found.names if key not in found.pairs]
+        self._excuse()
         self._tie()
         self.missing = [key for key in target.state if key not in self.values]
         self.optional = {key for key in self.missing if self._is_optional(key)}
@@ -193,16 +194,17 @@ class Plan:
                 "with peft.PeftModel.from_pretrained."
             )
 
+    def _excuse(self) -> None:
+        """Transformers' models name the keys that their older checkpoints have in excess."""
+        patterns = getattr(unwrap(self.target.model), "_keys_to_ignore_on_load_unexpected", None)
+        excused = {k: None for k in self.unexpected for p in patterns or () if re.search(p, k)}
+        if excused:
+            self.unexpected = [key for key in self.unexpected if key not in excused]
+            self.notes.append(f"Ignored, as the model asks: {listed(excused, 3)}.")
+
     def _tie(self) -> None:
         """A tied weight that the file has once counts for all its names."""
-        groups: dict[object, list[str]] = {}
-        first: dict[object, str] = {}
-        for key, tensor in self.target.state.items():
-            if isinstance(tensor, Tensor):
-                same = identity(tensor)
-                if first.setdefault(same, key) != key:
-                    groups.setdefault(same, [first[same]]).append(key)
-        for group in groups.values():
+        for group in ties(self.target.state):
             given = [key for key in group if key in self.values]
             if not given:
                 continue

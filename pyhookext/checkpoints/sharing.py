@@ -1,7 +1,8 @@
 """Which tensors share their memory, and copies that do not."""
 
 import copy
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -25,6 +26,22 @@ def identity(value: object) -> Hashable:
         lazy = value.is_conj(), value.is_neg()
         return value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), lazy
     return id(value)
+
+
+def ties(state: Mapping[str, object]) -> list[list[str]]:
+    """The groups of keys that name one tensor."""
+    # Addresses first: an identity for each of many keys keeps the garbage collector busy.
+    addresses = {
+        key: value.data_ptr() if is_plain(value) else id(value)
+        for key, value in state.items()
+        if isinstance(value, Tensor)
+    }
+    uses = Counter(addresses.values())
+    groups: dict[Hashable, list[str]] = {}
+    for key, address in addresses.items():
+        if uses[address] > 1:
+            groups.setdefault(identity(state[key]), []).append(key)
+    return [group for group in groups.values() if group[1:]]
 
 
 def owned(value: T) -> T:

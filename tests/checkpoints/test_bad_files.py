@@ -225,7 +225,7 @@ def test_too_many_tensors_are_noticed_before_they_are_built(monkeypatch):
     [b"\x8e" + struct.pack("<Q", 2**40), b"\x96" + struct.pack("<Q", 2**40), b"X\xff\xff\xff\x7f"],
 )
 def test_lengths_past_the_end_are_not_allocated(opcodes):
-    with pytest.raises(hx.Error, match="should go on to"):
+    with pytest.raises(hx.Error, match="ends too soon"):
         hx.read_checkpoint(io.BytesIO(deep(opcodes)))
 
 

@@ -112,6 +112,18 @@ def test_quantized_model(config, tmp_path):
     assert torch.equal(model(x), source(x))
 
 
+def test_zip_of_torch_1_4():
+    weight = torch.randn(3)
+    data = saved({"w": weight})
+    pickled = zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl")
+    # Its TorchScript also had a sixth item in a storage's id.
+    assert pickled.count(b"K\x03tq") == 1
+    data = making.rezipped(data, **{"data.pkl": pickled.replace(b"K\x03tq", b"K\x03Ntq")})
+    data = data.replace(b"archive/data/0", b"archive/DATA/0")
+    data = making.rezipped(data, **{"tensors/0": weight.numpy().tobytes()})
+    assert_same(read(data).state_dict, {"w": weight})
+
+
 def test_big_endian():
     weight = torch.randn(3)
     swapped = {"byteorder": b"big", "data/0": weight.numpy().astype(">f4").tobytes()}
@@ -318,6 +330,9 @@ def test_transformers_folder_both_ways(tmp_path):
     assert_same(model, source)
     assert model.lm_head.weight is model.transformer.wte.weight
 
+    older = {**source.state_dict(), "transformer.h.0.attn.bias": torch.ones(1)}
+    assert "Ignored, as the model asks" in str(hx.load_checkpoint(model, older))
+
     base = GPT2Model(config)
     assert "'transformer.'" in str(hx.load_checkpoint(base, tmp_path / "a"))
     assert_same(base, source.transformer)
@@ -370,6 +385,7 @@ NOT_CHECKPOINTS = {
     "gzip.*Unpack": gzip.compress(b"weights"),
     "zip archive of 'best.pt'.*unpack": zip_of("best.pt"),
     "tar archive of 'weights'.*unpack": making.tar_of(weights=b"data"),
+    "TorchScript from before": zip_of("net/model.json"),
     "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(20),
     "GGUF": b"GGUF\x03\0\0\0",
     "Entry not found": b"Entry not found",

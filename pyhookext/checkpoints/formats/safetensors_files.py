@@ -5,14 +5,25 @@ import json
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from pyhookext.checkpoints import limits
 from pyhookext.checkpoints.formats.contents import MARK, Contents, Destination, check_mark
 from pyhookext.checkpoints.formats.streams import Stream
 from pyhookext.torch_internals.serialization import METADATA
+
+_DTYPES = {
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 
 
 def read_safetensors(data: memoryview, path: Path | None, destination: Destination) -> Contents:
@@ -27,8 +38,7 @@ def read_safetensors(data: memoryview, path: Path | None, destination: Destinati
         opened: Any = safetensors.safe_open
         with opened(path, framework="pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
-            # These are views of the mapped file: nothing is read until they are used.
-            found = {name: file.get_tensor(name) for name in names}
+            found = {name: _tensor(file, name, destination.wants_data) for name in names}
     else:
         found = dict(sorted(safetensors.torch.load(data.tobytes()).items()))
         metadata = json.loads(header).get("__metadata__") or {}
@@ -43,6 +53,14 @@ def read_safetensors(data: memoryview, path: Path | None, destination: Destinati
     weights.update({name: weights[kept] for name, kept in mark["tied"].items()})
     vars(weights).update({MARK: mark, METADATA: mark["metadata"]})
     return Contents("safetensors", weights, dict(mark["extras"]))
+
+
+def _tensor(file: Any, name: str, wants_data: bool) -> Tensor:
+    """A view of the mapped file. Making one reads its first page, which an outline need not."""
+    outline = None if wants_data else file.get_slice(name)
+    if outline is not None and outline.get_dtype() in _DTYPES:
+        return torch.empty(outline.get_shape(), dtype=_DTYPES[outline.get_dtype()], device="meta")
+    return cast(Tensor, file.get_tensor(name))
 
 
 def write_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], path: Path) -> None:

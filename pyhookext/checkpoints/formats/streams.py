@@ -1,6 +1,7 @@
 """A file's bytes, mapped so that only the parts that are used get read."""
 
 import errno
+import io
 import mmap
 import os
 import stat
@@ -39,6 +40,15 @@ class Stream:
 
     def take(self, count: int) -> bytes:
         return self.view(count).tobytes()
+
+    def quick(self) -> Any:
+        """A file at this position, in C where there is one: a pickle is read byte by byte."""
+        whole = self.data.obj
+        if not isinstance(whole, mmap.mmap | bytes) or len(whole) != len(self.data):
+            return self
+        file = io.BytesIO(whole) if isinstance(whole, bytes) else whole
+        file.seek(self._position)
+        return file
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(layout, self.view(struct.calcsize(layout)))

@@ -71,6 +71,11 @@ def read_zip(data: memoryview, destination: Destination) -> Contents:
     inflated = sum(entry.file_size for entry in entries.values())
     limits.check(inflated, limits.expanded_bytes(len(data)), "bytes once unpacked")
     pickles = [name for name in entries if name.rpartition("/")[2] == "data.pkl"]
+    if any(name.endswith("/model.json") for name in entries) and not pickles:
+        raise FormatError(
+            "Expected a checkpoint, but found TorchScript from before torch 1.3. "
+            "Open it with such a torch, and save its state_dict()."
+        )
     if not pickles:
         raise FormatError(
             f"Expected a checkpoint, but found a zip archive of {listed(entries, 4) or 'nothing'}. "
@@ -85,17 +90,19 @@ def read_zip(data: memoryview, destination: Destination) -> Contents:
     if byteorder not in ("little", "big"):
         raise ValueError("its byte order is neither little nor big")
     storages = _Storages(destination, len(data), byteorder)
+    # Torch 1.4 had its own name for the folder.
+    home = "tensors" if any(name.startswith(f"{folder}tensors/") for name in entries) else "data"
 
     def resolve(saved_id: tuple[Any, ...]) -> tensors.Storage:
-        _, kind, key, tag, count = saved_id
-        if not isinstance(key, str) or f"{folder}data/{key}" not in entries:
+        _, kind, key, tag, count = saved_id[:5]
+        if not isinstance(key, str) or f"{folder}{home}/{key}" not in entries:
             raise ValueError("the data of a tensor is missing")
-        storage = storages.get(key, kind, tag, count, lambda: record(f"data/{key}"))
-        if storage.data.nbytes() != entries[f"{folder}data/{key}"].file_size:
+        storage = storages.get(key, kind, tag, count, lambda: record(f"{home}/{key}"))
+        if storage.data.nbytes() != entries[f"{folder}{home}/{key}"].file_size:
             raise ValueError("the data of a tensor has the wrong size")
         return storage
 
-    root = Unpickler(Stream(record("data.pkl")), resolve).load()
+    root = Unpickler(Stream(memoryview(record("data.pkl").tobytes())), resolve).load()
     kind = "torchscript-zip" if f"{folder}constants.pkl" in entries else "zip"
     return Contents(kind, plain(root, destination, len(data)))
 

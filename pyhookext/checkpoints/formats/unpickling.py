@@ -8,9 +8,9 @@ length or memo index asks for, and lets a pickle set attributes on anything.
 
 import pickle
 import re
+import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -88,12 +88,20 @@ class Unpickler(pickle._Unpickler):
         resolve: Callable[[Any], Any] | None = None,
         embedded: Callable[[bytes], Any] | None = None,
     ) -> None:
-        file: Any = SimpleNamespace(read=stream.take, readline=stream.readline)
+        self._file = stream.quick()
         # Python 2 kept NumPy's bytes in strings, which only latin1 gives back unchanged.
-        super().__init__(file, encoding="latin1")
+        super().__init__(self._file, encoding="latin1")
         self._stream, self._start = stream, stream.tell()
         self._resolve, self._embedded = resolve, embedded
         self._ids = self._named_tensors = self._copied = 0
+
+    def load(self) -> Any:
+        try:
+            result = super().load()
+        except (EOFError, struct.error):
+            raise EOFError("a pickle in it ends too soon") from None
+        self._stream.seek(self._file.tell())
+        return result
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype | torch.qscheme):
