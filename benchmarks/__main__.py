@@ -9,7 +9,7 @@ import torch
 
 import pyhookext as hx
 
-SUITES = ("statistics", "watch", "capture", "channels", "store", "checkpoints", "peers")
+SUITES = ("statistics", "watch", "training", "capture", "channels", "store", "checkpoints", "peers")
 
 
 def processor() -> str:

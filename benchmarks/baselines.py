@@ -12,23 +12,24 @@ def mean_norm_histc(x: Tensor) -> tuple[Tensor, ...]:
     return x.mean(), x.norm(), torch.histc(x)
 
 
-def same_moments(x: Tensor) -> tuple[Tensor, ...]:
-    """Every count and float of `Stats`, over the finite elements, with no sync."""
+def same_moments(x: Tensor, dims: list[int] | None = None) -> tuple[Tensor, ...]:
+    """Every count and float of `Stats`, over the finite elements along `dims`, with no sync."""
+    dims = dims or list(range(x.dim()))
     finite = x.isfinite()
     cleaned = x.where(finite, 0)
-    count = finite.sum()
-    mean = cleaned.sum() / count
+    count = finite.sum(dims, keepdim=True)
+    mean = cleaned.sum(dims, keepdim=True) / count
     return (
-        x.isnan().sum(),
-        x.isposinf().sum(),
-        x.isneginf().sum(),
-        (x == 0).sum(),
+        x.isnan().sum(dims),
+        x.isposinf().sum(dims),
+        x.isneginf().sum(dims),
+        (x == 0).sum(dims),
         mean,
-        (x - mean).where(finite, 0).norm() / (count - 1).sqrt(),
-        x.where(finite, math.inf).amin(),
-        x.where(finite, -math.inf).amax(),
-        cleaned.abs().sum(),
-        cleaned.norm(),
+        (x - mean).where(finite, 0).norm(dim=dims, keepdim=True) / (count - 1).sqrt(),
+        x.where(finite, math.inf).amin(dims),
+        x.where(finite, -math.inf).amax(dims),
+        cleaned.abs().sum(dims),
+        cleaned.norm(dim=dims),
     )
 
 

@@ -1,8 +1,11 @@
 """The other tools that a user might pick. Those that are not installed are left out."""
 
+import copy
 import functools
 import importlib
 import importlib.util
+import os
+import tempfile
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -63,10 +66,30 @@ def torchlens(workload: models.Workload) -> None:
     row("trace, then mean + norm + histc of each", race.ratio("summarise", "bare"))
 
 
+def wandb_watch(workload: models.Workload) -> None:
+    heading(f"wandb.watch offline, training step, time over bare: {workload.name}")
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+    wandb = optional("wandb")
+    if not wandb:
+        return
+    # Not shared, because it hooks the parameters themselves.
+    copies = {name: copy.deepcopy(workload.model) for name in ("bare", "wandb", "ours")}
+    optimizers = {name: torch.optim.SGD(each.parameters(), 1e-4) for name, each in copies.items()}
+    runners = {name: models.training_step(copies[name], optimizers[name]) for name in copies}
+    with tempfile.TemporaryDirectory() as folder, wandb.init(dir=folder) as run:
+        run.watch(copies["wandb"], log="all", log_freq=1)
+        hx.watch(copies["ours"], at=("param", "param_grad"), optimizer=optimizers["ours"], to=run)
+        race = Race(runners, workload.make_input, rounds=11)
+    row("wandb.watch: parameters and their gradients, every step", race.ratio("wandb", "bare"))
+    row("hx.watch of the same, sent to the same run", race.ratio("ours", "bare"))
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     one_tensor(20)
     one_tensor(24)
+    wandb_watch(models.resnet18())
+    wandb_watch(models.distilgpt2())
     # Last, because it wraps torch's functions for the rest of the process.
     torchlens(models.resnet18())
     torchlens(models.distilgpt2())

@@ -1,4 +1,4 @@
-"""What `hx.watch` adds to a hook call, a forward pass and a training step."""
+"""What `hx.watch` adds to a hook call and to a forward pass."""
 
 import functools
 
@@ -40,18 +40,6 @@ def forward_pass(workload: models.Workload, target: float) -> None:
     row("Python mean + norm + histc hooks", race.ratio("python", "bare"))
 
 
-def training_step(workload: models.Workload) -> None:
-    copies = {name: workload.copy() for name in ("bare", "ours", "python")}
-    optimizers = {name: torch.optim.SGD(each.parameters(), 1e-4) for name, each in copies.items()}
-    hx.watch(copies["ours"])
-    hook_leaves(copies["python"], mean_norm_histc, gradients=True)
-    runners = {name: models.training_step(copies[name], optimizers[name]) for name in copies}
-    race = Race(runners, workload.make_input, rounds=21)
-    heading(f"Training step, every leaf's output and gradient, time over bare: {workload.name}")
-    row("hx.watch", race.ratio("ours", "bare"), at_most=1.08)
-    row("Python mean + norm + histc hooks", race.ratio("python", "bare"))
-
-
 def memory() -> None:
     sites = 2000
     model, x = nn.Sequential(*(nn.Identity() for _ in range(sites))), torch.randn(64)
@@ -62,19 +50,9 @@ def memory() -> None:
     heading("Memory")
     row("per site, hooks included", (anonymous_bytes() - before) / sites / 1024, "KiB", at_most=80)
 
-    layer = nn.Linear(64, 64)
-    hx.watch(layer)
-    readings = []
-    for passes in (1000, 100_000):
-        for _ in range(passes):
-            layer(x).sum().backward()
-        readings.append(anonymous_bytes())
-    row("growth over 100,000 passes", (readings[1] - readings[0]) / 1024, "KiB")
-
 
 if __name__ == "__main__":
     memory()
     per_hook()
     for workload, target in ((models.resnet18(), 1.10), (models.distilgpt2(), 1.05)):
         forward_pass(workload, target)
-        training_step(workload)

@@ -56,18 +56,23 @@ class ChannelChooser:
 def _rules(named: Named) -> dict[str, _Rule]:
     """An activation goes by the layer before it, and a block by the last layer inside it."""
     rules: dict[str, _Rule] = {}
+    last_child: dict[str, str] = {}
     before: _Rule | None = None
     for name, module in named.items():
         if own := _own_rule(module):
             rules[name] = own
             before = before if own.spatial is None else own._replace(certain=False)
-            parent = name
-            while parent and (parent := parent.rpartition(".")[0]) in named:
-                # Blocks of images end in a Linear as well, and still have their channels first.
-                if not _own_rule(named[parent]):
-                    rules[parent] = _Rule(1 if before and before.spatial == 1 else None, False)
         elif before:
             rules[name] = before
+        if name:
+            last_child[name.rpartition(".")[0]] = name
+    for name, module in reversed(named.items()):
+        inner = rules.get(last_child[name]) if name in last_child else None
+        if inner and isinstance(module, nn.Sequential):
+            rules[name] = inner
+        elif inner and not _own_rule(module):
+            # Blocks of images may end in a Linear too, and still have their channels first.
+            rules[name] = _Rule(1 if inner.spatial == 1 else None, certain=False)
     return rules
 
 

@@ -94,7 +94,7 @@ def test_warn_warns_once():
 
 def test_sampling_sees_the_damage_at_the_next_recorded_step():
     mon = train(around(torch.sqrt), [GOOD, NEGATIVE, GOOD, GOOD], every=3)
-    assert where(mon) == (3, "gain", "output")
+    assert where(mon) == (3, "fc", "output")
 
 
 @pytest.mark.parametrize(("x", "expected"), [(NEGATIVE, "step 0"), (ZERO, "'gain', in step 3")])

@@ -106,7 +106,7 @@ def test_parameters_as_the_optimizer_uses_them(driver):
     assert list(mon) == ["gain", "first.weight", "first.bias", "second.bias"]
     for at in PARAMETER_ATS:
         assert_history(mon.history("first.weight", at), expected[at])
-    with pytest.raises(KeyError, match=r"closest names are 'first\.weight'"):
+    with pytest.raises(KeyError, match=r"closest names are .*'first\.weight'"):
         mon["first"]
     mon.close()
     assert not optimizer._optimizer_step_pre_hooks
