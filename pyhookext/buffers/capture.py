@@ -13,7 +13,7 @@ from pyhookext.buffers.gathering import by_call, pick, read_shards, read_whole
 from pyhookext.buffers.keeper import Found, Keeper, Settings
 from pyhookext.errors import NoDataError, UnsupportedError
 from pyhookext.hooks.attachment import Attachment
-from pyhookext.hooks.compiled import outside_graph
+from pyhookext.hooks.compiled import eagerly
 from pyhookext.hooks.observer import Observer, Readings, SiteMapping
 from pyhookext.hooks.passes import Pass
 from pyhookext.hooks.selection import Layers
@@ -28,13 +28,13 @@ def _hidden(
 ) -> Callable[Concatenate["Captured", _Parameters], _Result]:
     """Reads may run inside a model, whose compiler or selective checkpoint must not see them."""
 
-    def eagerly(*args: object, **kwargs: object) -> _Result:
+    def unwatched(*args: object, **kwargs: object) -> _Result:
         if torch_internals.in_plain_eager():
             return read(*args, **kwargs)  # type: ignore[arg-type]
         with torch_internals.without_dispatch_modes():
             return read(*args, **kwargs)  # type: ignore[arg-type]
 
-    return functools.wraps(read)(lambda *args, **kwargs: outside_graph(eagerly)(*args, **kwargs))
+    return functools.wraps(read)(lambda *args, **kwargs: eagerly(unwatched, *args, **kwargs))
 
 
 class _LatestPass(Readings):

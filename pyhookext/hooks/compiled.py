@@ -18,7 +18,7 @@ from pyhookext.hooks.probe import Arguments, Listener, Probe, probe_of
 from pyhookext.hooks.tensors import Suffixed, suffixed_arguments
 from pyhookext.torch_internals import compiler
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 _library = torch.library.Library("pyhookext", "FRAGMENT")
 _ops = torch.ops.pyhookext
 # Tells the calls of one layer within a graph apart.
@@ -31,7 +31,7 @@ def observe(
     """Traced by torch.compile. `label` follows the probe's name."""
     if listener.keeps_graph:
         # An op cannot hand out a tensor that is still in the autograd graph.
-        outside_graph(_observe_eagerly)(probe, label, tensors, arguments)
+        eagerly(_observe_eagerly, probe, label, tensors, arguments)
         return
     wanted = listener.wants_gradients
     inputs = [x for _, x in suffixed_arguments(*arguments)] if wanted and arguments else None
@@ -44,11 +44,17 @@ def cross(probe: Probe) -> None:
     _cross_in_graph(probe.token, _backward_pass())
 
 
-def outside_graph(function: _Function) -> _Function:
-    """`function`, behind a graph break if torch.compile is tracing."""
-    if not torch.compiler.is_dynamo_compiling():
-        return function
-    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def eagerly(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    """Call `function` out of the compiler's sight, behind a graph break if need be."""
+    result: _Result = _call_eagerly(function, *args, **kwargs)
+    return result
+
+
+_call_eagerly = _call
 
 
 def _backward_pass() -> int:
@@ -154,6 +160,12 @@ def prepare() -> None:
 
 
 def _register() -> None:
+    global _call_eagerly  # noqa: PLW0603
+    _call_eagerly = torch.compiler.disable(
+        _call,
+        reason="pyhookext cannot compile keep_graph=True, reads of a capture, or a monitor's step. "
+        "Read and step outside the compiled function, or drop fullgraph=True.",
+    )
     # The bodies are Python, which the replay of a CUDA graph would leave out.
     tags = (torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout)
     for name, (parameters, body) in _OPS.items():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyhookext.errors import Error, InvalidTypeError, InvalidValueError, Notice, type_name
-from pyhookext.hooks.compiled import outside_graph
+from pyhookext.hooks.compiled import eagerly
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.parameters import Parameters
 from pyhookext.monitor.reader import Reader
@@ -110,13 +110,13 @@ class Stepper:
         positional = len(args) > 1 and callable(args[1])
         closure = args[1] if positional else kwargs.get("closure")
         if closure is None:
-            outside_graph(self._before_update)(optimizer)
+            eagerly(self._before_update, optimizer)
             return None
 
         # The forward and backward passes are still to come.
         def evaluate() -> Any:
             loss = closure()
-            outside_graph(self._before_update)(optimizer)
+            eagerly(self._before_update, optimizer)
             return loss
 
         if positional:
@@ -137,7 +137,7 @@ class Stepper:
         self._updating = True
 
     def _after_step(self, *_: Any) -> None:
-        outside_graph(self._after_update)()
+        eagerly(self._after_update)
 
     def _after_update(self) -> None:
         if self._updating:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pyhookext.arguments import whole_number
 from pyhookext.errors import InvalidValueError
 from pyhookext.hooks.attachment import Attachment
-from pyhookext.hooks.compiled import outside_graph
+from pyhookext.hooks.compiled import eagerly
 from pyhookext.hooks.masks import Mask
 from pyhookext.hooks.observer import Observer
 from pyhookext.hooks.selection import Layers, select
@@ -40,7 +40,7 @@ class Monitor(Observer, StatsMapping):
 
     def step(self) -> None:
         """End a step. Given an optimizer, the monitor does this by itself."""
-        outside_graph(self._stepper.step)()
+        eagerly(self._stepper.step)
 
     def mask(self, mask: Tensor | None) -> None:
         """Leave the positions where `mask` is 0 out of the following passes and their gradients.

@@ -245,3 +245,6 @@ def test_under_compile(keep_graph):
 def test_local_under_compile():
     model, x = ReadsItself(), torch.randn(3, 4)
     same(torch.compile(model, backend="aot_eager")(x), model(x))
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="pyhookext cannot compile keep_graph"):
+        torch.compile(model, backend="aot_eager", fullgraph=True)(x)

@@ -17,7 +17,9 @@ def gpt2():
 
     sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 50, "n_positions": 8}
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config = transformers.GPT2Config(**sizes, **dropouts, use_cache=False)
+    config = transformers.GPT2Config(
+        **sizes, **dropouts, use_cache=False, attn_implementation="eager"
+    )
     return transformers.GPT2LMHeadModel(config).double().train()
 
 

@@ -5,6 +5,7 @@ import copy
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
@@ -71,13 +72,22 @@ def check(wrap, rank, ranks):
     assert str(report.first_nonfinite()) == "the output of 'only on 1', in step 1"
 
 
-def sharded(mesh):
+def sharded(mesh, compile_layer=False):
     def wrap(model):
+        if compile_layer:
+            model.fc1 = torch.compile(checkpoint_wrapper(model.fc1), backend="aot_eager")
         for module in (model.fc1, model):
             fully_shard(module, mesh=mesh)
         return model
 
     return wrap
+
+
+def compiled_ddp(model):
+    # Buckets this small make the compiler cut the graph between the layers.
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
+    return torch.compile(wrapped, backend="aot_eager")
 
 
 if __name__ == "__main__":
@@ -86,7 +96,8 @@ if __name__ == "__main__":
     meshes = [init_device_mesh("cpu", (count,))]
     if count == 4:
         meshes.append(init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards")))
-    for wrapping in (nn.parallel.DistributedDataParallel, *map(sharded, meshes)):
+    compiled = [compiled_ddp, sharded(meshes[0], compile_layer=True)] if count == 2 else []
+    for wrapping in (nn.parallel.DistributedDataParallel, *map(sharded, meshes), *compiled):
         check(wrapping, dist.get_rank(), count)
     print("checked", flush=True)
     dist.barrier()
