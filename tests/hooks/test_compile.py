@@ -71,9 +71,11 @@ def test_whole_model(backend):
     torch.testing.assert_close(events_of(compiled, compiled), events_of(model, model))
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_ten_blocks_share_one_graph(reentrant):
-    model, counter = Stack(10, reentrant).double(), CompileCounterWithBackend("aot_eager")
+@pytest.mark.parametrize(
+    ("reentrant", "backend"), [(None, "inductor"), (False, "aot_eager"), (True, "aot_eager")]
+)
+def test_ten_blocks_share_one_graph(reentrant, backend):
+    model, counter = Stack(10, reentrant).double(), CompileCounterWithBackend(backend)
     expected = events_of(model, model)
     torch.testing.assert_close(events_of(compile_blocks(model, counter), model), expected)
     # A reentrant checkpoint also runs without gradients, and then on a leaf.

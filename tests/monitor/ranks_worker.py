@@ -87,7 +87,7 @@ def compiled_ddp(model):
     # Buckets this small make the compiler cut the graph between the layers.
     dist._DEFAULT_FIRST_BUCKET_BYTES = 1
     wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
-    return torch.compile(wrapped, backend="aot_eager")
+    return torch.compile(wrapped)
 
 
 if __name__ == "__main__":
