@@ -43,7 +43,7 @@ def _borrow_installed_torch() -> bool:
 _HAS_TORCH = _borrow_installed_torch()
 
 
-def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
+def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]
     requirements = build_meta.get_requires_for_build_wheel(config_settings)
     return requirements if _HAS_TORCH else [*requirements, _TORCH_REQUIREMENT]
 

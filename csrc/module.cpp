@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "backend.h"
+#include "cuda/kernels.h"
+#include "cuda_build.h"
 
 namespace {
 
@@ -36,4 +38,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("compiler") = "gcc " __VERSION__;
 #endif
   module.attr("torch_headers") = HX_TORCH_HEADERS;
+  module.attr("has_cuda") = bool{HX_HAS_CUDA};
+  module.attr("cuda_build") = HX_CUDA_BUILD;
+  module.attr("workspace_words") = sizeof(hx::cuda::Workspace) / sizeof(int64_t);
+  module.attr("ticket_words") = sizeof(hx::cuda::Tickets) / sizeof(int64_t);
 }

@@ -6,12 +6,21 @@
 #include "arguments.h"
 #include "backend.h"
 #include "cpu/kernels.h"
+#include "cuda_build.h"
+#include "cuda_device.h"
 
 namespace hx {
 namespace {
 
-cpu::Context cpu_context(const Tensor& input) {
-  STD_TORCH_CHECK(input.is_cpu(), "this build has no kernel for ", device_name(input));
+// Without nvcc, the calls that this guards are still checked, but never linked.
+constexpr bool kHasCuda = HX_HAS_CUDA;
+
+void check_has_kernels(const Tensor& input) {
+  STD_TORCH_CHECK(input.is_cpu() || (kHasCuda && input.is_cuda()), "this build has no kernel for ",
+                  device_name(input));
+}
+
+cpu::Context cpu_context() {
   return {*chosen_instruction_set, [](int64_t tasks, int64_t grain, const cpu::TaskRange& run) {
             torch::stable::parallel_for(0, tasks, grain, run);
           }};
@@ -45,7 +54,9 @@ Layout mask_layout(const Tensor& mask, const Tensor& input) {
 // `record` is bare moments, or a monitor's account, which starts with them.
 void accumulate(Tensor input, Tensor record, std::optional<Tensor> counters, int64_t order,
                 int64_t bins, double low, double high, std::optional<Tensor> loss_scale,
-                std::optional<Tensor> mask, std::optional<Tensor> channels, int64_t channel_dim) {
+                std::optional<Tensor> mask, std::optional<Tensor> channels, int64_t channel_dim,
+                std::optional<Tensor> workspace) {
+  check_has_kernels(input);
   const Layout layout = layout_of(input, "the input");
   Accumulation into{};
   into.order = order;
@@ -68,7 +79,12 @@ void accumulate(Tensor input, Tensor record, std::optional<Tensor> counters, int
   const Layout kept = mask ? mask_layout(*mask, input) : Layout{};
   const View view =
       view_in_memory_order(layout, mask ? &kept : nullptr, channels ? channel_dim : kNoChannelDim);
-  cpu::accumulate(cpu_context(input), view, into);
+  if (input.is_cpu()) return cpu::accumulate(cpu_context(), view, into);
+  if constexpr (kHasCuda) {
+    STD_TORCH_CHECK(workspace, "expected a workspace for an input on ", device_name(input));
+    cuda::accumulate(CudaDevice(input).context(), view, into,
+                     records_of<cuda::Workspace>(*workspace, "the workspace", 1, input));
+  }
 }
 
 // Each of `accounts` is [count, account], and each of `histories` is [count, length, entry].
@@ -78,6 +94,7 @@ void end_steps(std::vector<Tensor> accounts, std::vector<Tensor> histories, int6
                   " histories, but found ", histories.size());
   std::vector<Ledger> ledgers;
   for (size_t i = 0; i < accounts.size(); ++i) {
+    check_has_kernels(accounts[i]);
     STD_TORCH_CHECK(histories[i].dim() == 3, "expected a history of three dimensions");
     const int64_t count = histories[i].size(0), length = histories[i].size(1);
     ledgers.push_back(
@@ -86,13 +103,17 @@ void end_steps(std::vector<Tensor> accounts, std::vector<Tensor> histories, int6
          length});
   }
   for (const Ledger& ledger : ledgers) {
-    cpu_context(accounts[0]);
-    cpu::end_step(ledger, every);
+    if (accounts[0].is_cpu()) {
+      cpu::end_step(ledger, every);
+    } else if constexpr (kHasCuda) {
+      cuda::end_step(CudaDevice(accounts[0]).context(), ledger, every);
+    }
   }
 }
 
 // `slots` is [slot, element].
 void store(Tensor input, Tensor slots, Tensor cursor, int64_t advance) {
+  check_has_kernels(input);
   const View view = view_in_index_order(layout_of(input, "the input"));
   STD_TORCH_CHECK(slots.dim() == 2 && slots.size(0) > 0 && slots.size(1) >= view.numel,
                   "expected slots that each hold ", view.numel, " elements");
@@ -107,7 +128,8 @@ void store(Tensor input, Tensor slots, Tensor cursor, int64_t advance) {
                         slots.size(1),
                         records_of<Cursor>(cursor, "the cursor", 1, input),
                         advance};
-  cpu::store(cpu_context(input), view, write);
+  if (input.is_cpu()) return cpu::store(cpu_context(), view, write);
+  if constexpr (kHasCuda) cuda::store(CudaDevice(input).context(), view, write);
 }
 
 }  // namespace
@@ -116,7 +138,7 @@ STABLE_TORCH_LIBRARY(pyhookext, library) {
   library.def(
       "accumulate(Tensor input, Tensor(a!) record, Tensor(b!)? counters, int order=0, int bins=0, "
       "float low=0.0, float high=0.0, Tensor? loss_scale=None, Tensor? mask=None, "
-      "Tensor(c!)? channels=None, int channel_dim=0) -> ()");
+      "Tensor(c!)? channels=None, int channel_dim=0, Tensor(d!)? workspace=None) -> ()");
   library.def("end_step(Tensor(a!)[] accounts, Tensor(b!)[] histories, int every) -> ()");
   library.def("store(Tensor input, Tensor(a!) slots, Tensor(b!) cursor, int advance) -> ()");
 }

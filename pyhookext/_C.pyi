@@ -1,5 +1,11 @@
 compiler: str
 torch_headers: str
+has_cuda: bool
+# How the CUDA kernels were built, or why they were not.
+cuda_build: str
+# The sizes of csrc/cuda/kernels.h's Workspace, and of the part at its start that must be zero.
+workspace_words: int
+ticket_words: int
 
 def instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str) -> None: ...

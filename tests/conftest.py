@@ -25,7 +25,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("needs_cuda") and not torch.cuda.is_available():
+    if not item.get_closest_marker("needs_cuda"):
+        return
+    if os.environ.get("PYHOOKEXT_REQUIRE_CUDA") == "1":
+        for index in range(torch.cuda.device_count() or 1):
+            choice = backends.choose(torch.device("cuda", index))
+            if choice.backend != "cuda":
+                pytest.fail(f"no CUDA kernels on cuda:{index}: {choice.reason}", pytrace=False)
+    elif not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
 

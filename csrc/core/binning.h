@@ -39,13 +39,20 @@ HX_HOST_DEVICE int key_of(double value) {
   return (top >> 16) * kKeySign + clamped(magnitude, 0, kKeySign - 1);
 }
 
-HX_HOST_DEVICE int log_bin(int key) {
-  const int magnitude = key & (kKeySign - 1);
+// How many bins from the centre a key without its sign lies, if it is among the fine bins.
+HX_HOST_DEVICE int fine_distance(int magnitude) {
+  return magnitude - kFirstFineExponent * (kKeysPerOctave - 1);
+}
+
+// The same for any key: three lines that cross where the fine bins begin and end.
+HX_HOST_DEVICE int log_distance(int magnitude) {
   const int exponent = magnitude / kKeysPerOctave;
-  const int distance =
-      exponent - clamped(exponent, kFirstFineExponent, kEndFineExponent) +
-      clamped(magnitude, kFirstFineExponent * kKeysPerOctave, kEndFineExponent * kKeysPerOctave) -
-      kFirstFineExponent * (kKeysPerOctave - 1);
+  const int past_fine = exponent + (kEndFineExponent - kFirstFineExponent) * (kKeysPerOctave - 1);
+  return lesser(greater(exponent, fine_distance(magnitude)), past_fine);
+}
+
+HX_HOST_DEVICE int log_bin(int key) {
+  const int distance = log_distance(key & (kKeySign - 1));
   return key & kKeySign ? kCentreBin - distance : kCentreBin + distance;
 }
 

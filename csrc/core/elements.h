@@ -112,4 +112,16 @@ void visit_dtype(DType dtype, Function&& function) {
   }
 }
 
+inline int size_of(DType dtype) {
+  int bytes = 0;
+  visit_dtype(dtype, [&](auto element) { bytes = sizeof(element); });
+  return bytes;
+}
+
+inline bool is_summed_in_double(DType dtype) {
+  bool wide = false;
+  visit_dtype(dtype, [&](auto element) { wide = sizeof(RealFor<decltype(element)>) == 8; });
+  return wide;
+}
+
 }  // namespace hx

@@ -85,7 +85,7 @@ def _chunks(chunk: _Chunk, channel_dim: int) -> Iterator[_Chunk]:
     if values.numel() <= _CHUNK_ELEMENTS:
         yield chunk
         return
-    dim = max(range(values.dim()), key=lambda dim: (values.size(dim) > 1, values.stride(dim)))
+    dim = max(range(values.dim()), key=lambda dim: (values.shape[dim] > 1, values.stride(dim)))
     records = channels.chunk(2) if channels is not None and dim == channel_dim else [channels] * 2
     for half in zip(values.chunk(2, dim), kept.chunk(2, dim), records, strict=True):
         yield from _chunks(_Chunk(*half), channel_dim)
@@ -108,4 +108,4 @@ def _moments_of(values: Tensor, kept: Tensor, repeats: int) -> moments.Moments:
     spread = ((scaled - mean[..., None]).where(finite, 0).square().sum(-1) / counts[0]).sqrt()
 
     reals = (mean * scale, spread * scale, magnitudes.sum(-1) * repeats, low, high)
-    return moments.Moments(*(count * repeats for count in counts), *reals)
+    return moments.Moments._make([*(count * repeats for count in counts), *reals])

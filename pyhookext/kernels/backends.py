@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from pyhookext.errors import InvalidValueError, Notice
-from pyhookext.kernels import native
+from pyhookext.kernels import native, self_check
 
 FORCING_VARIABLE = "PYHOOKEXT_BACKEND"
 
@@ -16,6 +16,8 @@ FORCING_VARIABLE = "PYHOOKEXT_BACKEND"
 class Choice(NamedTuple):
     backend: str
     reason: str
+    # Whether there are kernels for the device, and they do not work.
+    broken: bool = False
 
 
 def cpu_backends() -> list[str]:
@@ -36,6 +38,8 @@ def choose(device: torch.device) -> Choice:
         )
     if forced == "torch":
         return Choice("torch", f"{FORCING_VARIABLE} asks for it")
+    if device.type == "cuda":
+        return _choose_for_gpu(device)
     if device.type != "cpu":
         return Choice("torch", f"this build has no kernels for {device.type} devices")
     native.extension.use_instruction_set(forced or available[0])
@@ -44,10 +48,30 @@ def choose(device: torch.device) -> Choice:
     return Choice(available[0], "the widest instruction set that this processor has")
 
 
+def _choose_for_gpu(device: torch.device) -> Choice:
+    assert native.extension is not None
+    if torch.version.hip:
+        return Choice("torch", "there are no kernels for ROCm")
+    if not native.extension.has_cuda:
+        return Choice(
+            "torch",
+            f"it was built without CUDA kernels, because {native.extension.cuda_build}. With a "
+            "CUDA toolkit in place, reinstall it with PYHOOKEXT_CUDA=1 and `--no-cache-dir`",
+        )
+    if (device.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
+        return Choice("torch", "torch finds no such GPU")
+    if device.index is None:
+        return choose(torch.device("cuda", torch.cuda.current_device()))
+    if cause := self_check.failure(device):
+        built = native.extension.cuda_build
+        return Choice("torch", f"the CUDA kernels ({built}) failed their self-check: {cause}", True)
+    return Choice("cuda", "the kernels passed their self-check")
+
+
 @functools.cache
 def is_native(device: torch.device) -> bool:
     """Whether `device` has native kernels. Says so, once, when it has not."""
-    name, reason = choose(device)
+    name, reason, _ = choose(device)
     if name == "torch":
         message = f"pyhookext uses plain torch ops on {device}, which is much slower: {reason}."
         warnings.warn(message, Notice, stacklevel=2)

@@ -80,6 +80,11 @@ def binning_for(histogram: bool | Bins | None) -> Binning | None:
     )
 
 
+def bins_argument(binning: Binning | None) -> tuple[int, float, float]:
+    """The op's `bins`, `low` and `high`."""
+    return (binning.n, binning.low, binning.high) if isinstance(binning, Bins) else (0, 0.0, 0.0)
+
+
 def edges(binning: Binning) -> Tensor:
     """The `n + 1` edges, as float64 on the host."""
     if isinstance(binning, Bins):
@@ -97,7 +102,9 @@ def counter_indices(binning: Binning, values: Tensor) -> Tensor:
         inside = position.clamp(0, binning.n - 1).long() + 1
         outside = inside.masked_fill(values < binning.low, 0)
         return outside.masked_fill(values > binning.high, binning.n + 1)
-    bounds = _magnitude_edges(values.device).to(values.dtype)
+    # On a GPU, a cached tensor could be read before the stream or graph that makes it has run.
+    make = _magnitude_edges.__wrapped__ if values.is_cuda else _magnitude_edges
+    bounds = make(values.device).to(values.dtype)
     if values.dtype == torch.float64:
         bounds = bounds.clamp(max=2.0**128)
     distance = torch.bucketize(values.abs(), bounds, right=True)

@@ -12,6 +12,7 @@ from pyhookext.kernels.accumulate_in_torch import merging
 from pyhookext.kernels.binning import Binning
 from pyhookext.kernels.state import State, zero_words
 from pyhookext.kernels.statement import Statement, onsets_of
+from pyhookext.kernels.streams import StreamOrder, refuse_while_capturing
 
 
 @dataclass(eq=False)
@@ -33,19 +34,25 @@ class Ledger:
         self.device, self._real = device, moments.real_dtype(device)
         self._binning, self._every, self._history_length = binning, every, history
         self._pages = [zero_words(device, rows, account.WORDS)]
+        self._streams = StreamOrder.on(device)
+        self._streams.adopt(*self._pages)
         # Allocated by the first step, so that a monitor that takes none does not pay for them.
         self._histories: list[Tensor] = []
         self._accounts: list[Account] = []
         self._next_row = 0
 
     def open(self) -> Account:
-        if self._next_row == len(self._pages[-1]):
-            page = zero_words(self.device, max(8, len(self._accounts) // 2), account.WORDS)
-            page[:, account.STEP :] = self._pages[0][0, account.STEP :]
-            self._pages.append(page)
-            self._next_row = 0
-        counters = zero_words(self.device, self._binning.n + 2) if self._binning else None
-        state = State(self._pages[-1][self._next_row], counters, self._binning, self._real)
+        refuse_while_capturing(self.device)
+        with self._streams.exclusive():
+            if self._next_row == len(self._pages[-1]):
+                page = zero_words(self.device, max(8, len(self._accounts) // 2), account.WORDS)
+                page[:, account.STEP :] = self._pages[0][0, account.STEP :]
+                self._streams.adopt(page)
+                self._pages.append(page)
+                self._next_row = 0
+            counters = zero_words(self.device, self._binning.n + 2) if self._binning else None
+        words = self._pages[-1][self._next_row]
+        state = State(words, counters, self._binning, self._real, part_of=self._streams)
         self._accounts.append(
             Account(len(self._pages) - 1, self._next_row, state, accumulator(state))
         )
@@ -53,47 +60,58 @@ class Ledger:
         return self._accounts[-1]
 
     def open_channels(self, owner: Account, count: int) -> None:
-        owner.channels = zero_words(self.device, count, moments.WORDS)
+        with self._streams.exclusive():
+            channels = zero_words(self.device, count, moments.WORDS)
+            self._streams.release(owner.channels)
+            self._streams.adopt(channels)
+            owner.channels = channels
 
     def set_step(self, step: int) -> None:
-        for page in self._pages:
-            page[:, account.STEP].fill_(step)
-            page[:, account.PAUSED].fill_(step % self._every)
+        with self._streams.exclusive():
+            for page in self._pages:
+                page[:, account.STEP].fill_(step)
+                page[:, account.PAUSED].fill_(step % self._every)
 
     def end_step(self) -> None:
         for page in self._pages[len(self._histories) :]:
+            refuse_while_capturing(self.device)
             with torch.inference_mode(False):
                 shape = (len(page), self._history_length, account.ENTRY_WORDS)
                 self._histories.append(page.new_empty(shape))
-        if backends.is_native(self.device):
-            native.end_step(self._pages, self._histories, self._every)
-            return
-        with merging:
-            for page, history in zip(self._pages, self._histories, strict=True):
-                account.end_step_in_torch(page, history, self._every)
+            self._streams.adopt(self._histories[-1])
+        with self._streams.exclusive():
+            if backends.is_native(self.device):
+                native.end_step(self._pages, self._histories, self._every)
+                return
+            with merging:
+                for page, history in zip(self._pages, self._histories, strict=True):
+                    account.end_step_in_torch(page, history, self._every)
 
     def clear(self) -> None:
         """Forget everything but the step."""
-        for page in self._pages:
-            page[:, : account.STEP].zero_()
-        for each in self._accounts:
-            for words in (each.state.counters, each.channels):
-                if words is not None:
-                    words.zero_()
+        with self._streams.exclusive():
+            for page in self._pages:
+                page[:, : account.STEP].zero_()
+            for each in self._accounts:
+                for words in (each.state.counters, each.channels):
+                    if words is not None:
+                        words.zero_()
 
     def total(self, source: Account) -> State:
         """A copy of all that the account has seen, which stays on the device."""
-        words, counters = source.state.words.clone(), source.state.counters
-        return replace(
-            source.state,
-            words=moments.merged_words(words[account.ENDED], words, self._real),
-            counters=None if counters is None else counters.clone(),
-            channels=None if source.channels is None else source.channels.clone(),
-        )
+        with self._streams.exclusive():
+            words, counters = source.state.words.clone(), source.state.counters
+            return replace(
+                source.state,
+                words=moments.merged_words(words[account.ENDED], words, self._real),
+                counters=None if counters is None else counters.clone(),
+                channels=None if source.channels is None else source.channels.clone(),
+            )
 
     def fetch_words(self, accounts: Sequence[Account]) -> list[list[int]]:
         """Each account's own words, in one small transfer."""
-        pages = torch.cat(self._pages).cpu().split([len(page) for page in self._pages])
+        words = self._to_host(self._pages).view(-1, account.WORDS)
+        pages = words.split([len(page) for page in self._pages])
         rows = [page.tolist() for page in pages]
         return [rows[each.page][each.row] for each in accounts]
 
@@ -104,7 +122,7 @@ class Ledger:
         """
         parts = [self._parts(each, running_step) for each in accounts]
         present = [part for each in parts for part in each if part is not None]
-        flat = torch.cat([part.flatten() for part in present]).cpu()
+        flat = self._to_host(present)
         pieces = iter(flat.split([part.numel() for part in present]))
         hosts = [[x if x is None else next(pieces).view(x.shape) for x in each] for each in parts]
 
@@ -122,6 +140,11 @@ class Ledger:
             entries = self._oldest_first(history, own[account.ENTRIES])
             statements.append(Statement(state, entries, onsets_of(own, running_step)))
         return statements
+
+    def _to_host(self, parts: list[Tensor]) -> Tensor:
+        with self._streams.exclusive():
+            flat = torch.cat([part.flatten() for part in parts])
+        return flat.cpu()
 
     def _parts(self, source: Account, running_step: bool) -> list[Tensor | None]:
         if running_step:

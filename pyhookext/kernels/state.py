@@ -1,15 +1,18 @@
 """The fixed-size, mergeable state that one pass over a tensor updates."""
 
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyhookext.kernels import moments
 from pyhookext.kernels.binning import Binning
+from pyhookext.kernels.streams import StreamOrder, refuse_while_capturing
 
 
 def zero_words(device: torch.device, *shape: int) -> Tensor:
+    refuse_while_capturing(device)
     if not torch.is_inference_mode_enabled():
         return torch.zeros(shape, dtype=torch.int64, device=device)
     # State that is made under inference mode must stay writable outside it.
@@ -27,6 +30,17 @@ class State:
     real: torch.dtype = torch.float64
     # One record of moments per channel.
     channels: Tensor | None = None
+    # The order of a ledger that the state is part of. `replace` does not pass it on.
+    part_of: InitVar[StreamOrder | None] = None
+    streams: StreamOrder = field(init=False, repr=False)
+
+    def __post_init__(self, part_of: StreamOrder | None) -> None:
+        object.__setattr__(self, "streams", part_of or StreamOrder.on(self.words.device))
+        self.streams.adopt(self.words, self.counters, self.channels)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._await_writes()
+        return State, (self.words, self.counters, self.binning, self.real, self.channels)
 
     @classmethod
     def empty(
@@ -45,6 +59,7 @@ class State:
         return moments.unpack(self.words, self.real)
 
     def to_host(self) -> "State":
+        self._await_writes()
         return State(
             moments.as_float64(self.words.cpu(), self.real),
             None if self.counters is None else self.counters.cpu(),
@@ -60,6 +75,8 @@ class State:
         """
         if self.words.device != other.words.device:
             return self.to_host() + other.to_host()
+        self._await_writes()
+        other._await_writes()
         words = moments.merged_words(self.words, other.words, self.real)
         counters = channels = None
         if self.counters is not None and other.counters is not None:
@@ -68,3 +85,7 @@ class State:
         if ours is not None and theirs is not None and ours.shape == theirs.shape:
             channels = moments.merged_words(ours, theirs, self.real)
         return replace(self, words=words, counters=counters, channels=channels)
+
+    def _await_writes(self) -> None:
+        with self.streams.exclusive():
+            pass

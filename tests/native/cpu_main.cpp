@@ -13,16 +13,25 @@ void on_two_threads(int64_t tasks, int64_t, const hx::cpu::TaskRange& run) {
   other.join();
 }
 
-[[noreturn]] void serve(const hx::cpu::Context& context) {
-  harness::serve([&](const auto&... arguments) { hx::cpu::accumulate(context, arguments...); },
-                 [&](const auto&... arguments) { hx::cpu::store(context, arguments...); });
-}
+struct Kernels {
+  hx::cpu::Context context;
+
+  void accumulate(const hx::View& view, const hx::Accumulation& into, int) const {
+    hx::cpu::accumulate(context, view, into);
+  }
+
+  void end_step(const hx::Ledger& ledger, int64_t every) const { hx::cpu::end_step(ledger, every); }
+
+  void store(const hx::View& view, const hx::RingWrite& write) const {
+    hx::cpu::store(context, view, write);
+  }
+};
 
 }  // namespace
 
 int main(int, char** arguments) {
   for (const auto* set : hx::cpu::supported_instruction_sets()) {
-    if (std::strcmp(set->name, arguments[1]) == 0) serve({*set, on_two_threads});
+    if (std::strcmp(set->name, arguments[1]) == 0) harness::serve(Kernels{{*set, on_two_threads}});
   }
   return 2;
 }

@@ -7,13 +7,17 @@
 #include <cstdio>
 #include <cstdlib>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "core/accumulation.h"
+#include "core/ledger.h"
 #include "core/ring.h"
 #include "core/view.h"
 
 namespace harness {
+
+constexpr int kMaxStreams = 2;
 
 // Each array has an allocation of its exact size, so that ASan sees a step outside it.
 template <class T>
@@ -62,41 +66,89 @@ struct Binning {
   }
 };
 
-template <class Kernel>
-void serve_accumulate(const Kernel& kernel) {
+// An input, and the parts of a state that depend on how it is to be read.
+struct Observation {
   const Tensor input;
   const Binning binning;
   const int64_t channel_dim = read_value<int64_t>();
-  const auto mask = read_value<int64_t>() ? std::make_optional<Tensor>() : std::nullopt;
-  const hx::Layout kept = mask ? mask->layout() : hx::Layout{};
-  std::vector<hx::Moments> moments(1), channels(channel_dim < 0 ? 0 : input.sizes[channel_dim]);
-  std::vector<int64_t> counters(binning.counters);
-  hx::Accumulation into{};
-  into.moments = moments.data();
-  into.histogram = binning.histogram(counters.data());
-  into.channels = channels.empty() ? nullptr : channels.data();
-  kernel(hx::view_in_memory_order(input.layout(), mask ? &kept : nullptr, channel_dim), into);
+  const std::optional<Tensor> mask =
+      read_value<int64_t>() ? std::make_optional<Tensor>() : std::nullopt;
+  std::vector<hx::Moments> channels =
+      std::vector<hx::Moments>(channel_dim < 0 ? 0 : input.sizes[channel_dim]);
+  std::vector<int64_t> counters = std::vector<int64_t>(binning.counters);
+
+  hx::View view() const {
+    const hx::Layout kept = mask ? mask->layout() : hx::Layout{};
+    return hx::view_in_memory_order(input.layout(), mask ? &kept : nullptr, channel_dim);
+  }
+
+  hx::Accumulation into(hx::Moments* moments) {
+    hx::Accumulation into{};
+    into.moments = moments;
+    into.histogram = binning.histogram(counters.data());
+    into.channels = channels.empty() ? nullptr : channels.data();
+    return into;
+  }
+
+  void write() const {
+    write_array(counters);
+    write_array(channels);
+  }
+};
+
+template <class Kernels>
+void serve_accumulate(const Kernels& kernels) {
+  Observation observation;
+  std::vector<hx::Moments> moments(1);
+  kernels.accumulate(observation.view(), observation.into(moments.data()), 0);
   write_array(moments);
-  write_array(counters);
-  write_array(channels);
+  observation.write();
 }
 
-// Writes to the last of two slots, and answers with both.
-template <class Kernel>
-void serve_store(const Kernel& kernel) {
+// One step per loss scale. In each, all streams at once add the input to the last of many accounts.
+template <class Kernels>
+void serve_steps(const Kernels& kernels) {
+  constexpr int64_t kAccounts = 40;
+  Observation observation;
+  const int64_t every = read_value<int64_t>(), length = read_value<int64_t>();
+  std::vector<hx::Account> accounts(kAccounts);
+  std::vector<hx::HistoryEntry> history(kAccounts * length);
+  hx::Accumulation into = observation.into(&accounts.back().running);
+  into.account = &accounts.back();
+  for (const float loss_scale : read_array<double>()) {
+    into.loss_scale = &loss_scale;
+    ++into.order;
+    std::vector<std::thread> streams;
+    for (int stream = 0; stream < kMaxStreams; ++stream) {
+      streams.emplace_back([&, stream] { kernels.accumulate(observation.view(), into, stream); });
+    }
+    for (std::thread& stream : streams) stream.join();
+    kernels.end_step({accounts.data(), history.data(), kAccounts, length}, every);
+  }
+  write_array(std::vector<hx::Account>{accounts.back()});
+  observation.write();
+  write_array(std::vector<hx::HistoryEntry>(history.end() - length, history.end()));
+}
+
+// Moves on by one slot and writes there, and answers with all slots and the cursor.
+template <class Kernels>
+void serve_store(const Kernels& kernels) {
   const Tensor input;
   const auto dtype = static_cast<hx::DType>(read_value<int64_t>());
+  const int64_t slot_count = read_value<int64_t>();
   const hx::View view = hx::view_in_index_order(input.layout());
-  std::vector<char> slots(2 * view.numel * read_value<int64_t>());
-  hx::Cursor cursor{};
-  kernel(view, hx::RingWrite{slots.data(), dtype, 2, view.numel, &cursor, 1});
+  std::vector<char> slots(slot_count * view.numel * hx::size_of(dtype));
+  std::vector<hx::Cursor> cursor(1);
+  kernels.store(view, {slots.data(), dtype, slot_count, view.numel, cursor.data(), 1});
   write_array(slots);
+  write_array(cursor);
 }
 
 // Answers cases until the input ends.
-template <class Accumulate, class Store>
-[[noreturn]] void serve(const Accumulate& accumulate, const Store& store) {
-  while (true) read_value<int64_t>() ? serve_store(store) : serve_accumulate(accumulate);
+template <class Kernels>
+[[noreturn]] void serve(const Kernels& kernels) {
+  void (*const kinds[])(const Kernels&) = {serve_accumulate, serve_store, serve_steps};
+  while (true) kinds[read_value<int64_t>()](kernels);
 }
 
 }  // namespace harness

@@ -1,6 +1,7 @@
 """Feeds tensors to a program that is built on harness.h, and checks its answers against float64."""
 
 import io
+import math
 import re
 import struct
 import subprocess
@@ -9,8 +10,10 @@ import numpy as np
 import torch
 
 import pyhookext as hx
-from pyhookext.kernels.binning import binning_for
+from pyhookext.kernels import account, moments
+from pyhookext.kernels.binning import LogBins, binning_for
 from pyhookext.kernels.state import State
+from pyhookext.kernels.statement import Onset, onsets_of
 from tests.inputs import CHANNELS, FLOATS, HARD
 from tests.reference import assert_channels, assert_same_bits, assert_stats
 from tests.support import ROOT
@@ -54,16 +57,18 @@ def exchange(command, request):
         yield torch.from_numpy(np.frombuffer(data, np.uint8).copy()) if data else None
 
 
-def check_statistics(command, cases):
-    """Each case is a tensor, a channel dimension or None, a mask or None, and `histogram=`."""
-    request = b"".join(
-        integers(0)
-        + encode_tensor(x)
+def encode_observation(x, dim, mask, histogram):
+    return (
+        encode_tensor(x)
         + encode_binning(binning_for(histogram))
         + integers(-1 if dim is None else dim)
         + (integers(0) if mask is None else integers(1) + encode_tensor(mask))
-        for x, dim, mask, histogram in cases
     )
+
+
+def check_statistics(command, cases):
+    """Each case is a tensor, a channel dimension or None, a mask or None, and `histogram=`."""
+    request = b"".join(integers(0) + encode_observation(*case) for case in cases)
     answers = (
         each if each is None else each.view(torch.int64) for each in exchange(command, request)
     )
@@ -78,16 +83,44 @@ def check_statistics(command, cases):
             assert_channels(stats, [x], dim, [mask], bins)
 
 
-def check_copies(command, cases):
+def check_copies(command, cases, slots=2):
     """Each case is a tensor that is not empty, and the dtype to store it in."""
     request = b"".join(
-        integers(1) + encode_tensor(x) + integers(_DTYPES.index(dtype)) + integers(dtype.itemsize)
+        integers(1) + encode_tensor(x) + integers(_DTYPES.index(dtype)) + integers(slots)
         for x, dtype in cases
     )
-    for (x, dtype), slots in zip(cases, exchange(command, request), strict=True):
-        untouched, written = slots.chunk(2)
-        assert not untouched.any()
+    answers = exchange(command, request)
+    for x, dtype in cases:
+        *untouched, written = next(answers).chunk(slots)
+        assert not any(slot.any() for slot in untouched)
         assert_same_bits(written.view(dtype).view(x.shape), x.to(dtype))
+        assert next(answers).view(torch.int64).tolist() == [1, 0]
+
+
+def check_steps(command, x, dim):
+    """Five steps, of which every other counts, with two streams that write at once in each."""
+    x, scales = x.clone(), (4.0, 1.0, 0.3, 1.0, 1.0)
+    if x.is_floating_point():
+        x.view(-1)[7] = math.nan
+    request = integers(2) + encode_observation(x, dim, None, True) + integers(2) + integers(2)
+    words, counters, channels, history = (
+        each if each is None else each.view(torch.int64)
+        for each in exchange(command, request + reals(*scales))
+    )
+    real = torch.promote_types(x.dtype, torch.float32)
+    seen = [x.to(real) * torch.tensor(scale).double().reciprocal().float() for scale in scales]
+    channels = None if dim is None else channels.view(-1, moments.WORDS)
+    total = hx.Stats(State(words[account.ENDED], counters, LogBins(), channels=channels))
+    if dim is None:
+        assert_stats(total, *seen[::2] * 2)
+    else:
+        assert_channels(total, seen[::2] * 2, dim)
+    for entry, step in zip(history.view(2, -1), (4, 2), strict=True):
+        assert entry[0] == step
+        assert_stats(hx.Stats(State(entry[1:], None, None)), seen[step], seen[step])
+    # The NaN of step 0 is put down to the loss scale.
+    assert onsets_of(words.tolist()) == (Onset(step=2, order=3) if total.nan else None, None)
+    assert words[account.ENTRIES :].tolist() == [3, 5, 1]
 
 
 def check_hard_inputs(command):
@@ -97,3 +130,5 @@ def check_hard_inputs(command):
     copies = [(x, x.dtype) for x in hard if x.numel()]
     casts = [(x, dtype) for x, source in copies if source in FLOATS for dtype in FLOATS[1:]]
     check_copies(command, copies + casts)
+    for dim in (None, 1):
+        check_steps(command, torch.randn(1_500, 33), dim)

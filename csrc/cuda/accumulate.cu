@@ -1,0 +1,196 @@
+#include <cstddef>
+
+#include "cuda/geometry.cuh"
+#include "cuda/kernels.h"
+#include "cuda/meeting.cuh"
+#include "cuda/readers.cuh"
+#include "cuda/summary.cuh"
+#include "cuda/tally.cuh"
+
+namespace hx::cuda {
+namespace {
+
+// A round ends in float64. It is short enough that float32's rounding stays below 1e-5 at worst.
+constexpr int kStepsPerRound = 64;
+// A round counts at most 2^19 values, so the 32-bit table cannot overflow in this many.
+constexpr int kRoundsPerFlush = 64;
+
+struct Plan {
+  Geometry geometry;
+  Accumulation into;
+  Tally tally;
+  Workspace* workspace;
+};
+
+template <class Reader>
+struct Job {
+  Plan plan;
+  Reader reader;
+};
+
+struct Shared {
+  Moments slots[kMergeSlots];
+  // Until the block is done, lane 0 of each column is alone in using these two.
+  Moments of_channel[kMaxWidth];
+  Moments of_block[kMaxWidth];
+  int table[kTableSlots];  // Only as much is allocated as the histogram needs.
+};
+
+// What every GPU grants without being asked.
+constexpr size_t kMaxSharedBytes = 48 * 1024, kMaxParameterBytes = 4096;
+static_assert(sizeof(Shared) <= kMaxSharedBytes);
+static_assert(sizeof(Job<VectorReader>) <= kMaxParameterBytes);
+static_assert(sizeof(Job<DenseReader>) <= 256, "a launch costs more with larger parameters");
+static_assert(kThreads / 2 * sizeof(Summary<double>) <= sizeof(Shared::slots), "see add_lanes");
+
+// The last block of a group to finish merges the pieces, and adds them to the channels' records.
+__device__ __noinline__ void finish_group(const Plan& plan, int64_t group, bool paused) {
+  Shared& shared = shared_memory<Shared>();
+  const Seat seat = plan.geometry.seat();
+  const Moments* results = shared.of_channel;
+  if (gridDim.y > 1) {
+    Moments* const pieces = plan.workspace->of_piece + group * gridDim.y * seat.width();
+    if (seat.lane == 0) pieces[seat.slot(blockIdx.y)] = shared.of_channel[seat.column];
+    if (!arrives_last(&plan.workspace->tickets.of_group[group], gridDim.y) || paused) return;
+    merge_rows(pieces, gridDim.y, seat, shared.slots);
+    results = shared.slots;
+  }
+  const int64_t channel = group * seat.width() + seat.column;
+  if (seat.lane == 0 && channel < plan.geometry.channels && !paused) {
+    Moments* const record = plan.into.channels + channel;
+    const Moments added = repeated(results[seat.column], plan.tally.repeats);
+    while_locked(record, [&] { *record = merged(*record, added); });
+  }
+}
+
+// The last block to finish merges all blocks' results, and adds them to the whole tensor's record.
+__device__ __noinline__ void finish_block(const Plan& plan, bool paused) {
+  Shared& shared = shared_memory<Shared>();
+  const Seat seat = seat_in_one_column();
+  __syncthreads();
+  merge_rows(shared.of_block, plan.geometry.seat().width(), seat, shared.slots);
+  if (const unsigned blocks = gridDim.x * gridDim.y; blocks > 1) {
+    Moments* const results = plan.workspace->of_block;
+    if (seat.lane == 0) results[blockIdx.y * gridDim.x + blockIdx.x] = shared.slots[0];
+    if (!arrives_last(&plan.workspace->tickets.of_grid, blocks) || paused) return;
+    merge_rows(results, blocks, seat, shared.slots);
+  }
+  if (seat.lane == 0 && !paused) {
+    const Moments added = repeated(shared.slots[0], plan.tally.repeats);
+    while_locked(plan.into.moments, [&] { plan.into.commit(added); });
+  }
+}
+
+// One thread's batches from `step` on, for one round.
+template <class Reader, class Real = typename Reader::Real>
+__device__ __forceinline__ Summary<Real> read_round(const Job<Reader>& job, int64_t channel,
+                                                    int64_t step, float factor) {
+  const Geometry& geometry = job.plan.geometry;
+  const Seat seat = geometry.seat();
+  int* const table = shared_memory<Shared>().table;
+  const int64_t end = lesser<int64_t>(step + kStepsPerRound * gridDim.y, geometry.steps);
+  Summary<Real> round;
+#pragma unroll 1
+  for (; step < end; step += gridDim.y) {
+    Real values[Reader::kBatch];
+    const int present = job.reader.read(channel, step, seat, values);
+    if (present == 0) continue;
+    if (factor != 1) {
+#pragma unroll
+      for (int i = 0; i < Reader::kBatch; ++i) values[i] *= factor;
+    }
+    const Summary<Real> batch = summarise(values, present);
+    job.plan.tally.add(table, values, batch);
+    round.add(batch);
+  }
+  return round;
+}
+
+template <class Reader>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    accumulate_kernel(const __grid_constant__ Job<Reader> job) {
+  using Round = Summary<typename Reader::Real>;
+  const Plan& plan = job.plan;
+  const Geometry& geometry = plan.geometry;
+  const Seat seat = geometry.seat();
+  Shared& shared = shared_memory<Shared>();
+
+  // A paused block reads nothing, but still takes its tickets. Were a step to end on another stream
+  // meanwhile, blocks would disagree, and a ticket left half counted would spoil every later call.
+  const bool paused = __syncthreads_or(threadIdx.x == 0 && plan.into.paused());
+  if (seat.lane == 0) shared.of_channel[seat.column] = shared.of_block[seat.column] = Moments{};
+  if (paused) {
+    if (plan.into.channels) finish_group(plan, blockIdx.x, true);
+    return finish_block(plan, true);
+  }
+
+  const float factor = plan.into.factor();
+  plan.tally.clear(shared.table);
+  unsigned rounds = 0;
+  for (int64_t group = blockIdx.x; group < geometry.groups; group += gridDim.x) {
+    const int64_t channel = group * seat.width() + seat.column;
+    for (int64_t step = blockIdx.y; step < geometry.steps; step += kStepsPerRound * gridDim.y) {
+      Round round = channel < geometry.channels ? read_round(job, channel, step, factor) : Round{};
+      add_lanes(round, seat, reinterpret_cast<Round*>(shared.slots));
+      if (seat.lane == 0) {
+        shared.of_channel[seat.column] = merged(shared.of_channel[seat.column], round.moments());
+      }
+      if (++rounds % kRoundsPerFlush == 0) {
+        plan.tally.flush(shared.table);
+        plan.tally.clear(shared.table);
+      }
+    }
+    if (plan.into.channels) finish_group(plan, group, false);
+    if (seat.lane == 0) {
+      Moments& of_channel = shared.of_channel[seat.column];
+      shared.of_block[seat.column] = merged(shared.of_block[seat.column], of_channel);
+      of_channel = Moments{};
+    }
+  }
+  plan.tally.flush(shared.table);
+  finish_block(plan, false);
+}
+
+template <class Reader>
+void accumulate_with(const Context& context, const View& view, const Accumulation& into,
+                     Workspace* workspace) {
+  const Reader reader(view);
+  const Plan plan{reader.geometry(view), into, Tally::of(into.histogram, view.repeats), workspace};
+  const size_t shared_bytes = offsetof(Shared, table) + plan.tally.table_size * sizeof(int);
+  launch(context, accumulate_kernel<Reader>, plan.geometry.grid(context), kThreads, shared_bytes,
+         Job<Reader>{plan, reader});
+}
+
+struct StepEnd {
+  Ledger ledger;
+  int64_t every;
+};
+
+constexpr int kAccountsPerBlock = 32;
+
+__global__ void end_step_kernel(const __grid_constant__ StepEnd job) {
+  const int64_t index = int64_t{blockIdx.x} * kAccountsPerBlock + threadIdx.x;
+  if (index >= job.ledger.count) return;
+  while_locked(&job.ledger.accounts[index].running,
+               [&] { hx::end_step(job.ledger, index, job.every); });
+}
+
+}  // namespace
+
+void accumulate(const Context& context, const View& view, const Accumulation& into,
+                Workspace* workspace) {
+  if (view.numel == 0) return;
+  auto* run = accumulate_with<ElementReader<float>>;
+  if (is_summed_in_double(view.dtype)) run = accumulate_with<ElementReader<double>>;
+  if (VectorReader::can_read(view)) run = accumulate_with<VectorReader>;
+  if (DenseReader::can_read(view)) run = accumulate_with<DenseReader>;
+  run(context, view, into, workspace);
+}
+
+void end_step(const Context& context, const Ledger& ledger, int64_t every) {
+  if (ledger.count == 0) return;
+  const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(ledger.count, kAccountsPerBlock));
+  launch(context, end_step_kernel, dim3(blocks), kAccountsPerBlock, 0, StepEnd{ledger, every});
+}
+
+}  // namespace hx::cuda

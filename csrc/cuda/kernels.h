@@ -1,0 +1,48 @@
+// The CUDA side of each op. Each call queues one kernel, allocates nothing and never waits. A call
+// that CUDA refuses throws std::runtime_error.
+#pragma once
+
+#include <cstdint>
+
+#include "core/accumulation.h"
+#include "core/ledger.h"
+#include "core/ring.h"
+#include "core/view.h"
+
+namespace hx::cuda {
+
+constexpr int kMaxBlocks = 512;
+// The most channels that a block reads at once.
+constexpr int kMaxWidth = 32;
+
+// They count the blocks that have finished, and are zero between kernels.
+struct Tickets {
+  unsigned of_grid;
+  unsigned of_group[kMaxBlocks - 1];
+};
+
+// Where the blocks of one kernel meet. Kernels that may run at the same time need one each.
+struct Workspace {
+  Tickets tickets;
+  Moments of_block[kMaxBlocks];
+  Moments of_piece[kMaxBlocks * kMaxWidth];
+};
+
+// The stream belongs to the current device.
+struct Context {
+  void* stream;
+  int multiprocessors;
+};
+
+Context context_for(int device, void* stream);
+
+// Adds what the mask keeps of a view in memory order, in one pass.
+void accumulate(const Context& context, const View& view, const Accumulation& into,
+                Workspace* workspace);
+
+void end_step(const Context& context, const Ledger& ledger, int64_t every);
+
+// Copies a view in index order. Writes to one ring must not run at the same time.
+void store(const Context& context, const View& view, const RingWrite& write);
+
+}  // namespace hx::cuda

@@ -1,0 +1,86 @@
+// How threads, blocks and kernels combine their results. No block ever waits for another to start,
+// so nothing here depends on how many run at once.
+#pragma once
+
+#include <cstdint>
+
+#include "core/moments.h"
+#include "cuda/geometry.cuh"
+#include "cuda/platform.cuh"
+#include "cuda/summary.cuh"
+
+namespace hx::cuda {
+
+// As many records as fit in shared memory beside the largest table.
+constexpr int kMergeSlots = 120;
+
+// Lane 0 gets the sum of its column. Half of the threads need a slot. All threads must call it.
+template <class Real>
+__device__ __forceinline__ void add_lanes(Summary<Real>& mine, Seat seat, Summary<Real>* slots) {
+#pragma unroll 1
+  for (int half = seat.lanes() / 2; half; half /= 2) {
+    if (seat.lane >= half && seat.lane < 2 * half) slots[seat.slot(seat.lane - half)] = mine;
+    __syncthreads();
+    if (seat.lane < half) mine.add(slots[seat.slot(seat.lane)]);
+    __syncthreads();
+  }
+}
+
+// Merges `count` rows of one record per column, in a fixed order. Lane 0 finds the result in
+// `slots[seat.column]`. All threads must call it.
+__device__ __noinline__ inline void merge_rows(const Moments* rows, int count, Seat seat,
+                                               Moments* slots) {
+  const int takers = lesser(count, kMergeSlots / seat.width());
+  if (seat.lane < takers) {
+    Moments mine = rows[seat.slot(seat.lane)];
+#pragma unroll 1
+    for (int row = seat.lane + takers; row < count; row += takers) {
+      mine = merged(mine, rows[seat.slot(row)]);
+    }
+    slots[seat.slot(seat.lane)] = mine;
+  }
+#pragma unroll 1
+  for (int left = takers; left > 1; left -= left / 2) {
+    __syncthreads();
+    if (seat.lane < left / 2) {
+      Moments& mine = slots[seat.slot(seat.lane)];
+      mine = merged(mine, slots[seat.slot(left - 1 - seat.lane)]);
+    }
+  }
+}
+
+// Whether this block is the last of `count` to get here. If so, it sees all that they wrote before,
+// and the ticket is zero again. All threads must call it.
+__device__ inline bool arrives_last(unsigned* ticket, unsigned count) {
+  // The barriers extend one thread's fences to the whole block, as in a grid-wide sync.
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(ticket, count - 1) == count - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(last);
+}
+
+// Kernels on different streams may change one record. They all must be in one translation unit.
+constexpr int kLocks = 4096;
+static __device__ unsigned locks[kLocks];
+
+// This cannot deadlock: a holder is already running, takes no second lock, reaches no barrier, and
+// lets go inside the branch that took the lock, so it never waits for the rest of its warp.
+template <class Change>
+__device__ __forceinline__ void while_locked(const Moments* record, const Change& change) {
+  unsigned* const lock = &locks[reinterpret_cast<uintptr_t>(record) / sizeof(Moments) % kLocks];
+  for (bool done = false; !done;) {
+    if (atomicCAS(lock, 0u, 1u) == 0) {
+      __threadfence();
+      change();
+      __threadfence();
+      atomicExch(lock, 0u);
+      done = true;
+    }
+  }
+}
+
+}  // namespace hx::cuda

@@ -1,0 +1,97 @@
+// Stands in for csrc/cuda/platform.cuh, so that the kernels' own source runs on the CPU.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+
+#include "core/elements.h"
+#include "cuda/kernels.h"
+#include "emulator.h"
+
+// GCC's TSan overlooks a struct that is passed to a call, or assigned from one.
+#define __global__ __attribute__((flatten))
+#define __device__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __forceinline__ inline
+#define threadIdx (emulator::place().thread)
+#define blockIdx (emulator::place().block)
+#define gridDim (emulator::place().grid)
+
+namespace hx::cuda {
+
+using emulator::dim3;
+using emulator::Site;
+using std::fabs, std::floor, std::fma, std::fmax, std::fmin, std::sqrt;
+
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+template <class Job>
+void launch(const Context&, void (*kernel)(Job), dim3 blocks, int threads, size_t shared_bytes,
+            Job job) {
+  emulator::launch([&] { kernel(job); }, blocks, threads, shared_bytes);
+}
+
+template <class T>
+T& shared_memory() {
+  return *static_cast<T*>(emulator::place().shared_memory);
+}
+
+inline float widen(Float16 half) { return static_cast<float>(half); }
+
+template <class T>
+T __ldg(const T* address) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof(T)) emulator::fail("misaligned load");
+  return *address;
+}
+
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
+
+inline bool __syncthreads_or(bool vote, Site site = {}) { return emulator::barrier(vote, site); }
+inline void __syncthreads(Site site = {}) { emulator::barrier(false, site); }
+inline void __threadfence(Site site = {}) { emulator::fence(site); }
+
+// Like CUDA's, these order nothing without a fence.
+template <class T, class Change>
+T update(T* address, Site site, const Change& change) {
+  if (emulator::is_sabotaged(site)) {
+    const T old = *address;
+    *address = change(old);
+    return old;
+  }
+  emulator::before_atomic(address);
+  T old = __atomic_load_n(address, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(address, &old, change(old), true, __ATOMIC_RELAXED,
+                                      __ATOMIC_RELAXED)) {
+  }
+  return old;
+}
+
+template <class T>
+T atomicAdd(T* address, T value, Site site = {}) {
+  return update(address, site, [&](T old) { return old + value; });
+}
+
+inline unsigned atomicInc(unsigned* address, unsigned last, Site site = {}) {
+  return update(address, site, [&](unsigned old) { return old >= last ? 0 : old + 1; });
+}
+
+inline unsigned atomicCAS(unsigned* address, unsigned expected, unsigned value, Site site = {}) {
+  return update(address, site, [&](unsigned old) { return old == expected ? value : old; });
+}
+
+inline unsigned atomicExch(unsigned* address, unsigned value, Site site = {}) {
+  return update(address, site, [&](unsigned) { return value; });
+}
+
+}  // namespace hx::cuda
+
+// Last, because the standard library uses the name too.
+#define __noinline__
