@@ -12,7 +12,7 @@ from torch import Tensor
 from pyhookext.buffers.budget import Budget
 from pyhookext.buffers.track import Track
 from pyhookext.hooks import recomputation
-from pyhookext.hooks.passes import Call, Pass
+from pyhookext.hooks.passes import Call, Pass, in_replica
 from pyhookext.hooks.sink import Sink
 from pyhookext.hooks.sites import Site
 
@@ -49,6 +49,8 @@ class Keeper(Sink):
         self._tap_passes: dict[str, deque[Pass]] = {}
         self._newest: dict[Hashable, int] = {}
         self._lock = threading.Lock()
+        # Replicas share their hooks, so a capture that one makes in its forward hears them all.
+        self._replica = threading.current_thread() if in_replica() else None
         # Sites that a forward pass has read, and will read again if it is recomputed.
         self.read_in_forward: set[Site] = set()
         # Sites whose graph a reentrant checkpoint has cut.
@@ -60,6 +62,8 @@ class Keeper(Sink):
 
     def begin_pass(self, begun: Pass, shard: int) -> None:
         owner, serial = begun
+        if self._replica and isinstance(owner, threading.Thread) and owner is not self._replica:
+            return
         with self._lock:
             shelf = self._shelves.get((owner, shard))
             if shelf is None:
@@ -82,7 +86,7 @@ class Keeper(Sink):
         owner, serial = call.during
         shelf = self._shelves.get((owner, call.shard))
         if shelf is None or serial <= shelf.serial - self._settings.last:
-            return  # The gradient of a pass that is too old to keep.
+            return  # Another replica's, or the gradient of a pass that is too old to keep.
         track = shelf.tracks.get((site, call.number)) or self._new_track(shelf, site, call.number)
         in_graph = self.keeps_graph and self._keeps_graph_of(site, tensor)
         if not in_graph and _fits_a_ring(tensor):

@@ -19,6 +19,7 @@ from pyhookext.hooks.selection import Layers, ancestors, select
 from pyhookext.hooks.sink import Sink, UnobservableError
 from pyhookext.hooks.sites import Site, Sites
 from pyhookext.hooks.tensors import Suffixed, tensors_in
+from pyhookext.kernels.streams import is_capturing
 from pyhookext.torch_internals import in_plain_forward
 from pyhookext.torch_internals.compiler import never_compile_alone
 from pyhookext.wrappers import named_layers
@@ -124,6 +125,8 @@ class Attachment:
         mark: int | None = None,
     ) -> None:
         """`mark` is given where the tensors come from inside a compiled graph."""
+        if self.sink.paused and not any(is_capturing(tensor.device) for _, tensor in tensors):
+            return None
         call: Call | None = UNROUTED
         recomputing = False
         if not in_plain_forward():

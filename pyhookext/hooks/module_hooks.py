@@ -11,6 +11,9 @@ from pyhookext.hooks.probe import Probe
 from pyhookext.hooks.tensors import suffixed_arguments, suffixed_tensors
 from pyhookext.torch_internals.compiler import never_compile_alone
 
+# While another thread adds or removes a hook, torch may call it without the keyword arguments.
+_ABSENT = object()
+
 
 class ModuleHook(Probe):
     """Pickled models name the subclasses, which must therefore keep their names and module."""
@@ -25,8 +28,8 @@ class InputHook(ModuleHook):
     def register(self, module: nn.Module) -> RemovableHandle:
         return module.register_forward_pre_hook(self, with_kwargs=True)
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self.listener is None:
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any = _ABSENT) -> None:
+        if self.listener is None or kwargs is _ABSENT:
             return
         if is_dynamo_compiling():
             compiled.observe(self.listener, self, "", suffixed_arguments(args, kwargs), None)
@@ -40,8 +43,8 @@ class OutputHook(ModuleHook):
     def register(self, module: nn.Module) -> RemovableHandle:
         return module.register_forward_hook(self, with_kwargs=True)
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if self.listener is None:
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any = _ABSENT) -> None:
+        if self.listener is None or output is _ABSENT:
             return
         tensors = [("", output)] if isinstance(output, Tensor) else suffixed_tensors(output)
         if is_dynamo_compiling():

@@ -3,13 +3,21 @@
 import functools
 import itertools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pyhookext import torch_internals
+from pyhookext.errors import Notice
 from pyhookext.hooks.masks import Mask
+
+_UNKNOWN_SPLIT = (
+    "These replicas run through parallel_apply without DataParallel, so pyhookext cannot tell how "
+    "the batch was split, and takes each for a pass of its own. Use DataParallel, or read "
+    "local(name) inside forward."
+)
 
 
 class Pass(NamedTuple):
@@ -75,6 +83,8 @@ class PassTracker:
     def lane(self) -> Lane:
         lane: Lane | None = _replica.lanes.get(self) or getattr(self._threads, "lane", None)
         if lane is None:
+            if not in_replica() and torch_internals.in_parallel_apply():
+                warnings.warn(_UNKNOWN_SPLIT, Notice, stacklevel=2)
             owner, serials = threading.current_thread(), itertools.count()
             lane = self._threads.lane = Lane(lambda: Pass(owner, next(serials)))
         return lane
@@ -128,6 +138,10 @@ class _ReplicaThread(threading.local):
 _replica = _ReplicaThread()
 _trackers: weakref.WeakSet[PassTracker] = weakref.WeakSet()
 _registry_lock = threading.Lock()
+
+
+def in_replica() -> bool:
+    return _replica.place is not None
 
 
 def own_part(mask: Mask) -> Mask:

@@ -18,6 +18,8 @@ class Sink:
     routed = True
     # Whether the tensors that it gets must be part of the autograd graph.
     keeps_graph = False
+    # Whether it would ignore this forward pass. Work that a CUDA graph records is delivered anyway.
+    paused = False
 
     def record(self, site: Site, tensor: Tensor, call: Call) -> None:
         raise NotImplementedError

@@ -40,7 +40,7 @@ class Cell:
     account: Account
     dtype: str
     shard: tuple[int, ...]
-    # False until the host has launched a write. The replay of a CUDA graph writes without it.
+    # Whether the host knows of a write. The replay of a CUDA graph writes without telling it.
     seen: bool = False
     remarks: set[str] = field(default_factory=set)
 
@@ -65,13 +65,10 @@ class Recorder(Sink):
         return Recorder, (self.settings,), {"sites": self.sites}
 
     def record(self, site: Site, tensor: Tensor, call: Call) -> None:
-        device = tensor.device
-        if self.paused and not is_capturing(device):
-            return
-        cell = self.cells[site].get(device) if site in self.cells else None
+        cell = self.cells[site].get(tensor.device) if site in self.cells else None
         scaled = self.scaler is not None and site[1].startswith("grad_")
         if cell and not (scaled or call.mask or self.settings.channels) and is_plain(tensor):
-            cell.seen = True
+            cell.seen |= not self.paused
             cell.account.add(tensor, next(self._orders))
             return
         scale = torch_internals.loss_scale(self.scaler) if scaled else None
@@ -103,7 +100,7 @@ class Recorder(Sink):
                 cell.remarks.add("unmasked")
         if channels and (dim := self._channel_dim(cell, channels, tensor, parts[0])) is not None:
             extras = extras._replace(channels=cell.account.channels, channel_dim=dim)
-        cell.seen = True
+        cell.seen |= not self.paused
         order = 0 if excused else next(self._orders)
         for part in parts:
             cell.account.add(part, order, extras)

@@ -84,13 +84,23 @@ def function_nodes() -> Iterator[Any]:
 
     Autograd has no accessor for them, but each is a `ctx` argument on the Python stack.
     """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in _callers():
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
             first = frame.f_locals.get(code.co_varnames[0])
             if isinstance(first, BackwardCFunction):
                 yield first
+
+
+def in_parallel_apply() -> bool:
+    module = "torch.nn.parallel.parallel_apply"
+    return any(frame.f_globals.get("__name__") == module for frame in _callers())
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
         frame = frame.f_back
 
 

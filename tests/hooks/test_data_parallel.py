@@ -1,5 +1,6 @@
 import copy
 import functools
+import threading
 
 import pytest
 import torch
@@ -152,3 +153,30 @@ def test_a_mask_is_split_with_the_batch(machine):
         wrapper(x).sum().backward()
     assert_stats(mon["1"], (2 * x).relu()[mask])
     assert_stats(mon.at("grad_output")["1"], 2 * (2 * x).relu()[mask])
+
+
+def test_a_capture_that_is_made_inside_forward(machine):
+    attached, finished = threading.Barrier(3, timeout=60), threading.Barrier(3, timeout=60)
+
+    class Extractor(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone = exact_model()
+
+        def forward(self, x):
+            with hx.capture(self.backbone, "0") as acts:
+                attached.wait()
+                self.backbone(x)
+                finished.wait()
+            return acts["0"]
+
+    wrapper = machine.wrap(Extractor(), [0, 1, 2])
+    for x in torch.randn(20, 6, 2):
+        same(wrapper(x), 2 * x)
+
+
+def test_parallel_apply_on_its_own_is_announced(monkeypatch):
+    Machine("cpu", monkeypatch)
+    model = nn.Identity()
+    with hx.capture(model, ""), pytest.warns(UserWarning, match="without DataParallel"):
+        nn.parallel.parallel_apply([model, model], list(torch.ones(2, 3)), devices=[0, 1])
