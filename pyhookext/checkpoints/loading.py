@@ -68,12 +68,9 @@ def load_checkpoint(
         restorable = in_doubt or (_has_load_code(target) and _size(target) <= _CHEAP_TO_COPY)
         if restorable:
             undo.callback(undoing.remember_model(target))
-        keys = [
-            *plan.values,
-            *plan.optional,
-            *filter(target.may_adapt, plan.missing if strict else ()),
-        ]
-        undo.callback(undoing.materialize(target, keys, home, optimizer))
+        keys = [*plan.values, *plan.optional, *filter(target.may_adapt, plan.missing)]
+        memory = undoing.Materialized(target, keys, home, optimizer)
+        undo.callback(memory.undo)
         if optimizer and fitted:
             undo.callback(undoing.remember_optimizer(optimizer))
             load_optimizer(optimizer, fitted)
@@ -81,6 +78,8 @@ def load_checkpoint(
         if (target.state and not loaded) or (strict and (missing or unexpected)):
             raise refusal(missing, unexpected, {}, plan.notes, matched=bool(loaded))
         undo.pop_all()
+    # What a hook might have filled, but did not, must not pass for weights.
+    memory.undo(but_for=[*loaded, *plan.optional])
 
     if left := [join(p, name) for p, _, name, tensor in tensor_slots(model) if tensor.is_meta]:
         plan.notes.append(f"Still on the meta device, with no values: {listed(left, 4)}.")

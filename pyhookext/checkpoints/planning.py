@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from pyhookext.checkpoints.keys import (
     without_wrappers,
 )
 from pyhookext.checkpoints.matching import Match, Rename, match, shapes_agree
-from pyhookext.checkpoints.placeholders import kind_of
+from pyhookext.checkpoints.placeholders import Placeholder, kind_of
 from pyhookext.checkpoints.sharing import identity, is_plain, ties
 from pyhookext.checkpoints.weights import Key, Survey, Weights, together
 from pyhookext.torch_internals.serialization import (
@@ -104,21 +104,20 @@ class Plan:
     def __init__(self, weights: Weights, found: Match, target: Target) -> None:
         self.weights, self.target, self.match = weights, target, found
         self.notes: list[str] = []
+        self.unexpected = _left_over(found.names, found.pairs)
         self._refuse_other_kinds()
         found.refuse_ambiguity()
-        self.pairs = {key: name for key, name in found.pairs.items() if name in target.state}
+        self.pairs = found.pairs
+        if weights.origin == "torchscript":
+            self.pairs = {key: name for key, name in found.pairs.items() if name in target.state}
         self.values = {name: weights.state[key] for key, name in self.pairs.items()}
-        self.unexpected = [key for key in found.names if key not in found.pairs]
         self._excuse()
         self._tie()
-        self.missing = [key for key in target.state if key not in self.values]
-        self.optional = {key for key in self.missing if self._is_optional(key)}
-        self.missing = [key for key in self.missing if key not in self.optional]
-        self.misfits = {
-            key: text
-            for key, value in self.values.items()
-            if leaf(key) != EXTRA_STATE and (text := _misfit(value, target.state[key]))
-        }
+        absent = _left_over(target.state, self.values)
+        self.optional = {key for key in absent if self._is_optional(key)}
+        self.missing = [key for key in absent if key not in self.optional]
+        self.misfits: dict[str, str] = {}
+        self._compare()
         self._take_notes()
 
     def state_dict(self, leftovers: Iterable[str]) -> "OrderedDict[str, Any]":
@@ -177,14 +176,13 @@ class Plan:
         return not isinstance(version, int) or version < 2
 
     def _refuse_other_kinds(self) -> None:
-        strays = [key for key in self.match.names if key not in self.match.pairs]
-        if shards := [key for key in strays if _FLAT_SHARD.search(key)]:
+        if shards := [key for key in self.unexpected if _FLAT_SHARD.search(key)]:
             raise MismatchError(
                 "Expected named weights, but found one rank's flattened FSDP shard: "
                 f"{listed(shards, 3)}. Load it into the same FSDP setup, and save it again with "
                 "hx.save_checkpoint, FULL_STATE_DICT or torch.distributed.checkpoint."
             )
-        adapters = [key for key in strays if _ADAPTER.search(key)]
+        adapters = [key for key in self.unexpected if _ADAPTER.search(key)]
         mostly_adapters = 2 * len(adapters) >= len(self.match.names) > 0
         without_base = 2 * len(self.match.pairs) < len(self.target.state)
         if mostly_adapters and without_base and not any(map(_ADAPTER.search, self.target.state)):
@@ -216,21 +214,27 @@ class Plan:
                 )
             self.values.update({key: last for key in group if key not in given})
 
+    def _compare(self) -> None:
+        casts: Counter[tuple[torch.dtype, torch.dtype]] = Counter()
+        for key, value in self.values.items():
+            wanted = self.target.state[key]
+            if not isinstance(wanted, Tensor) or leaf(key) == EXTRA_STATE:
+                if isinstance(value, Placeholder):
+                    self.misfits[key] = f"{kind_of(value)}, which only its own code can rebuild"
+            elif text := _misfit(value, wanted):
+                self.misfits[key] = text
+            elif value.dtype != wanted.dtype:
+                casts[value.dtype, wanted.dtype] += 1
+        for (old, new), count in casts.items():
+            self.notes.append(f"Cast {counted(count, 'tensor')} from {old} to {new}.")
+
     def _take_notes(self) -> None:
         if self.match.removed:
             self.notes.append(f"Removed the prefix {self.match.removed + '.'!r}.")
         if self.match.added:
             self.notes.append(f"Added the prefix {self.match.added + '.'!r}.")
-        if dropped := [key for key in self.weights.state if key not in self.match.names]:
+        if dropped := _left_over(self.weights.state, self.match.names):
             self.notes.append(f"Dropped by rename: {listed(dropped, 3)}.")
-        casts = Counter(
-            (value.dtype, wanted.dtype)
-            for key, value in self.values.items()
-            if isinstance(value, Tensor) and isinstance(wanted := self.target.state[key], Tensor)
-        )
-        for (old, new), count in casts.items():
-            if old != new:
-                self.notes.append(f"Cast {counted(count, 'tensor')} from {old} to {new}.")
         if self.optional:
             self.notes.append("The checkpoint has no num_batches_tracked, as old ones do not.")
         if self.weights.origin != "dict" and any(leaf(key) == EXTRA_STATE for key in self.missing):
@@ -240,16 +244,18 @@ class Plan:
             )
 
 
+def _left_over(keys: Collection[str], subset: Collection[str]) -> list[str]:
+    return [key for key in keys if key not in subset] if len(subset) < len(keys) else []
+
+
 def _differ(a: Any, b: Any) -> bool:
     if identity(a) == identity(b) or not (is_plain(a) and is_plain(b)):
         return False
     return (a.dtype, a.device) == (b.dtype, b.device) and not torch.equal(a, b)
 
 
-def _misfit(value: object, wanted: object) -> str | None:
+def _misfit(value: object, wanted: Tensor) -> str | None:
     """Why `value` cannot be copied into `wanted`."""
-    if not isinstance(wanted, Tensor):
-        return None
     if not isinstance(value, Tensor):
         return f"{kind_of(value)} in the checkpoint, a tensor in the model"
     if value.is_meta:

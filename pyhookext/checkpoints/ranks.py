@@ -1,5 +1,6 @@
 """Saving and loading where every rank of a job makes the same call."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -94,13 +95,23 @@ class Team:
             finally:
                 store.set(f"{name}/{number}", outcome)
             return
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (number := store.add(f"{name}/begun", 0)) <= _saves_seen[name]:
-            if time.monotonic() > deadline:
-                write()
-                return
+        reported = _await_first_rank(store, name)
+        if reported is None:
+            write()
+        elif reported != "written":
+            raise FileError(f"The first rank could not write {path}. {reported}")
+
+
+def _await_first_rank(store: Any, name: str) -> str | None:
+    """How its save ended, or None if it does not begin one."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    # Counted even if the first rank is late, so that its save is not taken for the next one.
+    _saves_seen[name] += 1
+    # The store goes with the first rank, which may have finished already.
+    with contextlib.suppress(torch.distributed.DistError):
+        while time.monotonic() < deadline:
+            if (number := store.add(f"{name}/begun", 0)) >= _saves_seen[name]:
+                _saves_seen[name] = number
+                return str(store.get(f"{name}/{number}").decode())
             time.sleep(_POLL_SECONDS)
-        _saves_seen[name] = number
-        outcome = store.get(f"{name}/{number}").decode()
-        if outcome != "written":
-            raise FileError(f"The first rank could not write {path}. {outcome}")
+    return None

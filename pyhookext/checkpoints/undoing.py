@@ -1,7 +1,7 @@
 """The changes that a load makes besides copying, and the way back from a load that fails."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -55,32 +55,34 @@ def remember_model(target: Target) -> Undo:
     return undo
 
 
-def materialize(
-    target: Target, keys: Collection[str], device: torch.device, optimizer: Optimizer | None
-) -> Undo:
-    """Give memory to the meta tensors among `keys`.
+class Materialized:
+    """Gives memory to the meta tensors among `keys`.
 
     Unlike `assign=True`, this keeps ties and dtypes, and leaves the other tensors in place.
     """
-    made: dict[int, Tensor] = {}
-    for old in map(target.state.__getitem__, keys):
-        if isinstance(old, Tensor) and old.is_meta and id(old) not in made:
-            made[id(old)] = _with_memory(old, device)
-    slots = [slot for slot in tensor_slots(target.model) if id(slot[3]) in made] if made else []
-    lists = [group["params"] for group in optimizer.param_groups] if optimizer and made else []
-    before = [list(parameters) for parameters in lists]
-    for _, module, name, old in slots:
-        setattr(module, name, made[id(old)])
-    for parameters in lists:
-        parameters[:] = [made.get(id(each), each) for each in parameters]
 
-    def undo() -> None:
-        for _, module, name, old in slots:
-            setattr(module, name, old)
-        for parameters, old_ones in zip(lists, before, strict=True):
-            parameters[:] = old_ones
+    def __init__(
+        self, target: Target, keys: Iterable[str], device: torch.device, optimizer: Optimizer | None
+    ) -> None:
+        self._target, self._optimizer = target, optimizer
+        self._made: dict[int, tuple[Tensor, Tensor]] = {}
+        for old in map(target.state.__getitem__, keys):
+            if isinstance(old, Tensor) and old.is_meta and id(old) not in self._made:
+                self._made[id(old)] = old, _with_memory(old, device)
+        self._replace({id(old): new for old, new in self._made.values()})
 
-    return undo
+    def undo(self, but_for: Iterable[str] = ()) -> None:
+        kept = {id(self._target.state[key]) for key in but_for} if self._made else set()
+        self._replace({id(new): old for old, new in self._made.values() if id(old) not in kept})
+
+    def _replace(self, others: dict[int, Tensor]) -> None:
+        if not others:
+            return
+        for _, module, name, tensor in list(tensor_slots(self._target.model)):
+            if id(tensor) in others:
+                setattr(module, name, others[id(tensor)])
+        for group in self._optimizer.param_groups if self._optimizer else ():
+            group["params"][:] = [others.get(id(each), each) for each in group["params"]]
 
 
 def _with_memory(old: Any, device: torch.device) -> Tensor:

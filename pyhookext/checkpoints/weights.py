@@ -135,6 +135,8 @@ class Survey:
 
     def rest(self, *taken: Weights | Steps) -> dict[Any, Any]:
         """The file's contents without the given weights and places."""
+        if is_module(self.root):
+            return {}
         places: dict[Any, Any] = {}
         for each in taken:
             if not isinstance(each, Weights):

@@ -1,5 +1,6 @@
 """What a load does to the model and its optimizer."""
 
+import argparse
 import copy
 import io
 
@@ -154,6 +155,12 @@ def test_extra_state_of_a_whole_model():
     assert "_extra_state cannot be recovered" in str(report)
 
 
+def test_extra_state_of_an_unknown_class():
+    source = Stateful()
+    source.history = argparse.Namespace()
+    assert_refused(Stateful(), io.BytesIO(saved(source.state_dict())), "argparse.Namespace")
+
+
 def test_load_hooks_fire_once():
     model, calls = small(), []
     model.head.register_load_state_dict_pre_hook(lambda _, state, *__: calls.append(list(state)))
@@ -179,6 +186,22 @@ def test_a_hook_may_migrate_keys(wrap):
     report = hx.load_checkpoint(wrap(model), {**state, "model.head.offset": bias})
     assert (len(report.loaded), report.missing, report.unexpected) == (9, [], [])
     assert_same(model, source)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_hooks_on_a_meta_model(strict):
+    source, model = small(), small().to("meta")
+    model.head.register_load_state_dict_pre_hook(migrate)
+    model.head.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.clear())
+    state = source.state_dict()
+    state["head.offset"] = state.pop("head.bias")
+    del state["head.weight"]
+    with pytest.raises(hx.Error, match=r"head\.other"):
+        hx.load_checkpoint(model, {**state, "head.other": torch.ones(1)})
+    assert hx.placement(model).devices == [torch.device("meta")]
+    assert "head.weight" not in hx.load_checkpoint(model, state, strict=strict).loaded
+    assert torch.equal(model.head.bias, source.head.bias)
+    assert model.head.weight.is_meta
 
 
 def test_a_hook_that_raises_changes_nothing():

@@ -5,6 +5,7 @@ Torch's own reader unpickles `.metadata`, and every value that is no tensor, wit
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,8 @@ def read_distributed(folder: Path, destination: Destination) -> Contents:
                     "Its shards are compressed or encrypted by an extension. "
                     "Save it again without one."
                 )
+            if not (isinstance(where.relative_path, str) and isinstance(index.fqn, str)):
+                raise ValueError("a piece of a tensor has no name")
             pieces[where.relative_path].append((index, where))
         files = files_within(folder, pieces)
         values = _allocate(described, sum(f.stat().st_size for f in files.values()), destination)
@@ -55,7 +58,7 @@ def read_distributed(folder: Path, destination: Destination) -> Contents:
                 raise ValueError(f"the pieces of {name!r} do not add up to its shape")
             values[name] = destination.tensor(values[name], borrowed=False)
         paths = attributes(metadata).get("planner_data") or {}
-        root = _nest({tuple(paths.get(name, (name,))): values[name] for name in described})
+        root = _nest((paths.get(name, (name,)), values[name]) for name in described)
     return Contents("distributed", root)
 
 
@@ -87,12 +90,14 @@ def _fill(whole: Tensor, offsets: torch.Size, data: memoryview) -> int:
     return piece.numel()
 
 
-def _nest(flat: dict[tuple[Any, ...], Any]) -> Any:
+def _nest(flat: Iterable[tuple[Sequence[Any], Any]]) -> Any:
     """Undo the planner's flattening, in whose paths a number is a place in a list."""
     root: dict[Any, Any] = {}
     branches: list[tuple[dict[Any, Any], Any]] = []
-    for path, value in flat.items():
+    for path, value in flat:
         limits.check(len(path), limits.NESTING, "levels of nesting")
+        if not all(isinstance(step, str | int) for step in path):
+            raise ValueError("a value has no name")
         node = root
         for step in path[:-1]:
             if step not in node:

@@ -91,6 +91,8 @@ def blaming(name: object) -> Iterator[None]:
             )
         ) from None
     except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
         plainly = isinstance(error, EOFError | ValueError) and str(error)
         reason = (plainly or f"{type(error).__name__}: {error}")[:200]
         cut_off = isinstance(error, EOFError) or "incomplete" in reason.lower()
