@@ -1,6 +1,13 @@
-"""Train a small classifier on two spirals under `hx.watch`, and print what each layer saw."""
+"""Train a classifier with a planted fault, and let the monitor name the layer.
+
+One layer takes the logarithm of a number that it assumes to be positive. That holds at the start,
+and stops holding once training has moved the weights.
+"""
 
 import math
+import sys
+from collections import OrderedDict
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -8,29 +15,56 @@ from torch import Tensor, nn
 import pyhookext as hx
 
 
+class Compress(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.log1p(x / 8)  # The fault: NaN below -8.
+
+
 def spirals(n: int) -> tuple[Tensor, Tensor]:
     labels, radius = torch.randint(2, (n,)), torch.rand(n)
-    angle = 2 * math.pi * radius + math.pi * labels
+    angle = 3 * math.pi * radius + math.pi * labels
     points = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1)
     return points + 0.02 * torch.randn(n, 2), labels
 
 
-def main() -> None:
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)
+def classifier(width: int = 64) -> nn.Module:
+    def block(inputs: int, activation: nn.Module) -> nn.Module:
+        return nn.Sequential(OrderedDict(fc=nn.Linear(inputs, width), act=activation))
+
+    return nn.Sequential(
+        OrderedDict(
+            stem=block(2, nn.ReLU()),
+            block1=block(width, nn.ReLU()),
+            block2=block(width, nn.GELU()),
+            block3=block(width, Compress()),
+            block4=block(width, nn.ReLU()),
+            head=nn.Linear(width, 2),
+        )
     )
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    with hx.watch(model) as mon:
-        for _ in range(300):
+
+
+def main(page: Path) -> None:
+    torch.manual_seed(0)
+    model = classifier()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.002)
+    with hx.watch(model, optimizer=optimizer, channel_dim="auto") as mon:
+        for step in range(2000):
             points, labels = spirals(256)
             loss = nn.functional.cross_entropy(model(points), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-    print(f"Final loss {loss.item():.3f}, on the {hx.backend()} kernels.\n")
-    print(mon.report())
+            if step % 25 == 0:
+                print(f"step {step:4}  loss {loss.item():.3f}")
+                if loss.isnan():
+                    break
+
+    report = mon.report()
+    print(f"\n{report}\n")
+    print(f"The first NaN was in {report.first_nonfinite()}.")
+    report.save(page)
+    print(f"Open {page.resolve()} for the heat map and the histograms.")
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "build/demo.html"))

@@ -1,11 +1,20 @@
-"""Keeps users' text as text on a terminal."""
+"""Keeps users' text as text on a terminal and in a spreadsheet."""
 
 import sys
+import unicodedata
 
 
 def printable(text: str) -> str:
     """`text` with control characters, which a terminal would obey, spelled as escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def inert_cell(text: str) -> str:
+    """`text` behind an apostrophe if a spreadsheet could take it for a formula."""
+    text = printable(text)
+    # Some take the full-width forms of these signs as well.
+    first = unicodedata.normalize("NFKC", text).lstrip()[:1]
+    return f"'{text}" if first in ("=", "+", "-", "@", "'") else text
 
 
 def stdout_can_show(text: str) -> bool:

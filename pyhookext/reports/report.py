@@ -1,14 +1,21 @@
 """The frozen copy of a monitor."""
 
+import os
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
 from pyhookext.hooks.observer import Readings, SiteMapping
 from pyhookext.hooks.sites import Site, Sites
-from pyhookext.reports import table
-from pyhookext.reports.nonfinite import NonFinite, first_nonfinite
-from pyhookext.reports.snapshot import Snapshot
+from pyhookext.reports import page, saving, table
+from pyhookext.reports.contents import PERIOD, Contents
+from pyhookext.reports.findings import find
+from pyhookext.reports.findings.finding import Finding
+from pyhookext.reports.nonfinite import NonFinite
+from pyhookext.reports.snapshot import SiteRecord, Snapshot
 from pyhookext.statistics.stats import Stats
 
 
@@ -31,10 +38,10 @@ class StatsMapping(SiteMapping[Stats]):
 
 
 class _Frozen(StatsReadings):
-    period = "before this report"
+    period = PERIOD
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._stats = {site: Stats(each.statement.state) for site, each in snapshot.records.items()}
+    def __init__(self, contents: Contents) -> None:
+        self._stats = contents.stats
 
     def names(self, at: str) -> Iterable[str]:
         return [name for name, each in self._stats if each == at]
@@ -47,11 +54,16 @@ class _Frozen(StatsReadings):
 
 
 class Report(StatsMapping):
-    """Reads like the monitor that made it, and prints as a table."""
+    """Reads like the monitor that made it, prints as a table, and shows as a page in a notebook."""
 
     def __init__(self, sites: Sites, snapshot: Snapshot) -> None:
-        super().__init__(sites, _Frozen(snapshot))
-        self._snapshot = snapshot
+        self._snapshot, self._contents = snapshot, Contents(sites, snapshot)
+        super().__init__(sites, _Frozen(self._contents))
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """What deserves a look, the gravest first. Each prints as a sentence."""
+        return find(self._contents)
 
     def history(self, name: str, at: str | None = None) -> dict[str, Tensor]:
         """As `Monitor.history`."""
@@ -59,10 +71,32 @@ class Report(StatsMapping):
 
     def first_nonfinite(self) -> NonFinite | None:
         """As `Monitor.first_nonfinite`."""
-        records = self._snapshot.records
-        return first_nonfinite({site: each.statement.onsets for site, each in records.items()})
+        return self._contents.first_nonfinite
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.html`, `.json` or `.csv` file. A save that fails leaves the old file whole."""
+        saving.save(self._contents, self.findings, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The records are views of one transfer, and pickle would write all of it for each view.
+        records = {site: _compact(each) for site, each in self._snapshot.records.items()}
+        return Report, (self._sites, replace(self._snapshot, records=records))
 
     def __str__(self) -> str:
-        return table.render({at: self.at(at) for at in self._sites.ats}, self._sites.kinds)
+        return table.render(self._contents, self.findings)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return page.framed(self._contents, self.findings)
+
+
+def _compact(record: SiteRecord) -> SiteRecord:
+    statement = record.statement
+    copies: dict[str, Any] = {
+        key: value.clone()
+        for key, value in vars(statement.state).items()
+        if isinstance(value, Tensor)
+    }
+    state, history = replace(statement.state, **copies), statement.history.clone()
+    return replace(record, statement=replace(statement, state=state, history=history))

@@ -1,8 +1,11 @@
-"""A report as plain text: one table per `at`, one row per site."""
+"""A report as plain text: one table per `at`, one row per site, and the findings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 
+from pyhookext.reports.contents import Contents, Row, label
+from pyhookext.reports.findings.finding import Finding
+from pyhookext.reports.snapshot import REMARKS
 from pyhookext.statistics.stats import Stats, bars
 from pyhookext.text import printable, stdout_can_show
 
@@ -12,21 +15,32 @@ _BARS = 16
 _HEADINGS = ("count", "mean", "std", "min", "max", "zeros", "nan", "inf")
 
 
-def render(sections: Mapping[str, Mapping[str, Stats]], kinds: Mapping[str, str]) -> str:
-    tables = [_table(at, sites, kinds) for at, sites in sections.items() if sites]
-    empty = [at for at, sites in sections.items() if not sites]
-    return "\n\n".join([*tables, *([f"Nothing seen at {', '.join(empty)}."] if empty else [])])
+def render(contents: Contents, findings: Sequence[Finding]) -> str:
+    """The findings come last, where a long table leaves them on the screen."""
+    sections = {at: list(contents.at(at)) for at in contents.sites.ats}
+    parts = [_table(at, rows) for at, rows in sections.items() if rows]
+    if remarks := sorted({each for row in contents.rows.values() for each in row.remarks}):
+        parts.append("\n".join(f"[{each}] {REMARKS[each]}." for each in remarks))
+    if empty := [at for at, rows in sections.items() if not rows]:
+        parts.append(f"Nothing seen at {', '.join(empty)}.")
+    return "\n\n".join([*parts, _findings(findings)])
 
 
-def _table(at: str, sites: Mapping[str, Stats], kinds: Mapping[str, str]) -> str:
+def _findings(findings: Sequence[Finding]) -> str:
+    lines = [f"  {each.severity:<7}  {printable(str(each))}" for each in findings]
+    return "\n".join(["Findings", *lines]) if lines else "No findings."
+
+
+def _table(at: str, sites: Sequence[Row]) -> str:
     from rich.cells import cell_len
 
     blocks = _BLOCKS if stdout_can_show(_BLOCKS) else _ASCII_BLOCKS
     rows = [[at, "type", *_HEADINGS]]
     pictures = ["histogram (0.1% to 99.9%)"]
-    for name, stats in sites.items():
-        rows.append([printable(name) or "(model)", printable(kinds.get(name, "")), *_cells(stats)])
-        pictures.append(_picture(stats, blocks))
+    for site in sites:
+        name = printable(label(site.name)) + "".join(f" [{each}]" for each in site.remarks)
+        rows.append([name, printable(site.layer_type), *_cells(site.stats)])
+        pictures.append(_picture(site.stats, blocks))
     if not any(pictures[1:]):
         pictures[0] = ""
 

@@ -1,0 +1,38 @@
+"""Reads a report for faults. Each rule yields its findings with the most telling first."""
+
+from dataclasses import replace
+
+from pyhookext.reports.contents import GRADIENT_ATS, Contents
+from pyhookext.reports.findings import activity, gradients, precision, presence
+from pyhookext.reports.findings.finding import Finding
+
+_RULES = (
+    presence.nonfinite,
+    activity.dead,
+    activity.saturated,
+    activity.dead_units,
+    gradients.growing_in_time,
+    gradients.changing_with_depth,
+    precision.overflow,
+    precision.underflow,
+    activity.outlier_channels,
+    presence.never_fired,
+)
+_SEVERITIES = ("error", "warning", "note")
+# These stay in their layer, so a second one is news. The other kinds spread from one cause.
+_LOCAL_KINDS = ("dead", "saturated", "dead_units")
+_LOCAL_LIMIT = 3
+
+
+def find(contents: Contents) -> tuple[Finding, ...]:
+    groups: dict[tuple[str, str, bool], list[Finding]] = {}
+    for rule in _RULES:
+        for each in rule(contents):
+            backward = each.at in GRADIENT_ATS and each.kind != "nonfinite"
+            groups.setdefault((each.kind, each.severity, backward), []).append(each)
+    listed = []
+    for (kind, severity, _), group in groups.items():
+        limit = _LOCAL_LIMIT if kind in _LOCAL_KINDS and severity != "note" else 1
+        *first, last = group[:limit]
+        listed += [*first, replace(last, others=tuple(group[limit:]))]
+    return tuple(sorted(listed, key=lambda each: _SEVERITIES.index(each.severity)))

@@ -1,0 +1,48 @@
+"""One thing in a report that deserves a look."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from pyhookext.reports.contents import Row
+
+Severity: TypeAlias = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`str(finding)` is a sentence. docs/reports.md says what `figure` is for each `kind`."""
+
+    kind: str
+    severity: Severity
+    name: str
+    at: str
+    figure: float
+    sentence: str = field(repr=False)
+    # The channels that it is about, if any.
+    channels: tuple[int, ...] = field(default=(), repr=False)
+    # The same finding at further sites, which would drown the rest if each were listed.
+    others: tuple["Finding", ...] = field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        more = f" Also at {counted(len(self.others), 'other site')}." if self.others else ""
+        return self.sentence + more
+
+
+def found(
+    kind: str,
+    severity: Severity,
+    row: Row,
+    figure: float,
+    predicate: str,
+    channels: tuple[int, ...] = (),
+) -> Finding:
+    sentence = f"{subject(row.name, row.at)} {predicate}"
+    return Finding(kind, severity, row.name, row.at, figure, sentence, channels)
+
+
+def subject(name: str, at: str) -> str:
+    return f"The {at} of {repr(name) if name else 'the model'}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
