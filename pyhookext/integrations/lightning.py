@@ -1,0 +1,70 @@
+"""`hx.watch` for a Lightning `Trainer`."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
+
+from pyhookext.integrations.session import Session
+
+__all__ = ["WatchCallback"]
+
+
+class WatchCallback(Session, Callback):
+    """Watches the training passes, and keeps the monitor's state in the checkpoints.
+
+        callback = WatchCallback(every=10, to=logger, save_to="run.html")
+        Trainer(logger=logger, callbacks=[callback]).fit(module, batches)
+        print(callback.monitor.report())
+
+    `to` also takes a `TensorBoardLogger` or a `WandbLogger`.
+    """
+
+    _loaded: dict[str, Any] | None = None
+    _fitting = False
+    _step_before = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        state, self._loaded = self._loaded, None
+        if state is None and self._monitor is not None and trainer.global_step:
+            state = self._monitor.state_dict()  # A second fit() goes on from the first.
+        to = self._options.get("to")
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        sink = to.experiment if isinstance(to, Logger) and hasattr(to, "experiment") else to
+        self._start(pl_module, trainer.optimizers, scaler, sink, state)
+        if state is None:
+            self._start_empty_at(trainer.global_step // max(len(trainer.optimizers), 1))
+        self._fitting = True
+        # A resumed run may validate first.
+        self._end_batch(stepped=False)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._step_before = trainer.global_step
+        self._begin_batch()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._end_batch(stepped=trainer.global_step != self._step_before)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fitting = False
+        self._finish(all_ranks=True)
+
+    def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """The other ranks may be gone, so each keeps to its own figures."""
+        if self._fitting:
+            self._fitting = False
+            self._finish(all_ranks=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded is not None or self._monitor is None:
+            return self._loaded or {}
+        return self._monitor.state_dict(all_ranks=True)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Lightning calls this before there is an optimizer to watch."""
+        self._loaded = state_dict
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # `test(ckpt_path=...)` loads a state too, which a later fit() must not take for its own.
+        if stage != "fit":
+            self._loaded = None

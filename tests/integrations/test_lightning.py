@@ -1,0 +1,164 @@
+import json
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import MixedPrecision
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+import pyhookext as hx
+from pyhookext.integrations.lightning import WatchCallback
+from tests.reference import assert_stats
+from tests.support import hook_count, python
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:::lightning"),
+    pytest.mark.filterwarnings("error::pyhookext.errors.Notice"),
+]
+
+
+class Regression(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.outputs = nn.Linear(8, 4), []
+
+    def training_step(self, batch):
+        self.outputs.append(self.fc(batch))
+        return self.outputs[-1].float().square().mean()
+
+    def validation_step(self, batch):
+        self.fc(batch + 1000)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class TwoOptimizers(Regression):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD([each], lr=0.01) for each in self.parameters()]
+
+
+def trainer(callback, **options):
+    switches = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    defaults = {**dict.fromkeys(switches, False), "accelerator": "cpu", "max_epochs": 1}
+    return Trainer(callbacks=[callback], **{**defaults, **options})
+
+
+def batches(count=4):
+    return torch.utils.data.DataLoader(torch.randn(16 * count, 8), batch_size=16)
+
+
+def steps(callback):
+    return callback.monitor.history("fc")["step"].tolist()
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_accumulation_counts_as_one_step_and_validation_not_at_all(tmp_path, every):
+    module, logger = Regression(), TensorBoardLogger(tmp_path)
+    callback = WatchCallback(every=every, to=logger, save_to=tmp_path / "run.json")
+    options = {"accumulate_grad_batches": 2, "val_check_interval": 1, "logger": logger}
+    trainer(callback, **options).fit(module, batches(6), batches(1))
+
+    recorded = list(range(0, 3, every))
+    assert steps(callback) == recorded
+    assert_stats(
+        callback.monitor["fc"], *(module.outputs[2 * i + j] for i in recorded for j in (0, 1))
+    )
+    assert hook_count(module) == 0
+    assert json.loads((tmp_path / "run.json").read_text())["steps"] == 3
+    counts = EventAccumulator(logger.log_dir).Reload().Scalars("hx.grad_output/fc/count")
+    assert [(each.step, each.value) for each in counts] == [(step, 128) for step in recorded]
+
+
+def test_resuming_from_a_checkpoint_and_fitting_again(tmp_path):
+    before, after, callback = Regression(), Regression(), WatchCallback()
+    first = trainer(WatchCallback())
+    first.fit(before, batches(), batches(1))
+    first.save_checkpoint(tmp_path / "a.ckpt")
+
+    second = trainer(callback, max_epochs=2)
+    second.fit(after, batches(), batches(1), ckpt_path=tmp_path / "a.ckpt", weights_only=True)
+    assert steps(callback) == list(range(8))
+    second.fit_loop.max_epochs = 3
+    second.fit(after, batches(), batches(1))
+    assert steps(callback) == list(range(12))
+    assert_stats(callback.monitor["fc"], *before.outputs, *after.outputs)
+
+
+def test_a_scalers_gradients_are_unscaled_and_its_skipped_steps_counted():
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40, backoff_factor=2.0**-30)
+    module, callback = Regression(), WatchCallback(on_nonfinite="raise")
+    precision = MixedPrecision("16-mixed", "cpu", scaler)
+    trainer(callback, plugins=[precision]).fit(module, batches(), batches(1))
+    history = callback.monitor.history("fc", "grad_output")
+    assert (history["posinf"] > 0).tolist() == [True, False, False, False]
+    expected = [(each.float() / 32).norm().item() for each in module.outputs[1:]]
+    assert history["l2"][1:].tolist() == pytest.approx(expected, rel=1e-2)
+    assert callback.monitor.report().findings == ()
+
+
+def test_several_optimizers_make_one_step():
+    module, callback = TwoOptimizers(), WatchCallback()
+    trainer(callback).fit(module, batches(), batches(1))
+    assert steps(callback) == [0, 1, 2, 3]
+    assert_stats(callback.monitor["fc"], *module.outputs)
+
+
+def test_a_run_that_raises_leaves_its_report_and_no_hooks(tmp_path):
+    module, data = Regression(), batches()
+    data.dataset[20] = torch.nan
+    callback = WatchCallback(on_nonfinite="raise", save_to=tmp_path / "run.json")
+    with pytest.raises(FloatingPointError, match="'fc', in step 1"):
+        trainer(callback).fit(module, data, batches(1))
+    assert module.fc.weight.isfinite().all()
+    assert hook_count(module) == 0
+    assert json.loads((tmp_path / "run.json").read_text())["first_nonfinite"]["step"] == 1
+
+
+def test_a_report_that_cannot_be_saved_does_not_end_the_run(tmp_path):
+    (tmp_path / "run.html").mkdir()
+    callback = WatchCallback(save_to=tmp_path / "run.html")
+    with pytest.warns(UserWarning, match="report was not saved"):
+        trainer(callback).fit(Regression(), batches(), batches(1))
+    assert steps(callback) == [0, 1, 2, 3]
+
+
+def test_mistakes_show_before_training():
+    with pytest.raises(TypeError, match="but found evry, optimizer"):
+        WatchCallback(evry=2, optimizer=None)
+    with pytest.raises(ValueError, match=r"ends in \.html"):
+        WatchCallback(save_to="run.txt")
+    with pytest.raises(hx.Error, match="training to have started"):
+        WatchCallback().monitor.report()
+
+
+TWO_RANKS = """
+import sys
+from tests.integrations.test_lightning import *
+folder = sys.argv[1]
+for epochs, path in ((1, None), (2, f"{folder}/checkpoints/epoch=0-step=2.ckpt")):
+    options = dict(devices=2, strategy="ddp_fork", enable_checkpointing=True, max_epochs=epochs)
+    callback = WatchCallback(save_to=f"{folder}/run.json")
+    fitting = trainer(callback, default_root_dir=folder, **options)
+    fitting.fit(Regression(), batches(), batches(2), ckpt_path=path)
+"""
+
+
+def test_two_ranks_resume_and_count_each_row_once(tmp_path):
+    python("-c", TWO_RANKS, tmp_path, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert saved["ranks"] == 2
+    assert saved["sites"][0]["history"]["count"] == [2 * 16 * 4] * 4
