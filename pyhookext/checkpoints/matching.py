@@ -1,4 +1,4 @@
-"""Which key of a checkpoint belongs to which key of a model. Linear in the number of keys."""
+"""Which key of a checkpoint belongs to which key of a model."""
 
 import dataclasses
 import functools
@@ -58,11 +58,10 @@ def match(weights: Weights, target: Mapping[str, Any], rename: Rename = None) ->
     names = _renamed(weights, rename)
     if all(name in target for name in names.values()):
         return Match(names, names)
-    forms = list(map(canonical, names.values()))
-    theirs = _Spellings(target, target, map(canonical, target))
-    if whole := _one_to_one(names, forms, theirs):
+    forms, their_forms = list(map(canonical, names.values())), list(map(canonical, target))
+    if whole := _one_to_one(names, forms, list(target), their_forms):
         return whole
-    ours = _Spellings(names, names.values(), forms)
+    ours, theirs = _Spellings(names, names.values(), forms), _Spellings(target, target, their_forms)
     removed, added, rivals = _infer_prefix(ours, theirs, weights.state, target)
     pairs: dict[str, str] = {}
     for form, key in ours.first.items():
@@ -105,17 +104,23 @@ class _Spellings:
         return without_wrappers(self._names)
 
 
-def _one_to_one(names: dict[str, str], forms: list[str], theirs: _Spellings) -> Match | None:
+def _one_to_one(
+    names: dict[str, str], forms: list[str], their_keys: list[str], their_forms: list[str]
+) -> Match | None:
     """The usual case, in which every key fits. The total lengths then give the prefix away."""
-    if len(forms) != len(theirs.first) or theirs.crowded:
+    if len(forms) != len(their_forms):
         return None
-    excess = (sum(map(len, forms)) - sum(map(len, theirs.first))) // len(forms)
+    excess = (sum(map(len, forms)) - sum(map(len, their_forms))) // len(forms)
     removed = forms[0][: excess - 1] if excess > 0 else ""
-    added = next(iter(theirs.first))[: -excess - 1] if excess < 0 else ""
-    try:
-        found = [theirs.first[_moved(form, removed, added) or ""] for form in forms]
-    except KeyError:
-        return None
+    added = their_forms[0][: -excess - 1] if excess < 0 else ""
+    # Keys come nearly sorted, so this reads memory in order where a hash table would not.
+    orders = (sorted(range(len(each)), key=each.__getitem__) for each in (forms, their_forms))
+    found, previous = [""] * len(forms), None
+    for ours, theirs in zip(*orders, strict=True):
+        form = their_forms[theirs]
+        if form == previous or form != _moved(forms[ours], removed, added):
+            return None
+        found[ours], previous = their_keys[theirs], form
     return Match(names, dict(zip(names, found, strict=True)), removed, added)
 
 
