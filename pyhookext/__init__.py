@@ -23,6 +23,8 @@ from pyhookext.kernels.backends import backend
 from pyhookext.kernels.binning import Bins
 from pyhookext.monitor.watch import watch
 from pyhookext.statistics.stats import Stats, stats
+from pyhookext.store.collect import collect
+from pyhookext.store.reading import open_store
 from pyhookext.wrappers import unwrap
 
 __version__ = "0.1.0"
@@ -33,9 +35,11 @@ __all__ = [
     "Stats",
     "backend",
     "capture",
+    "collect",
     "hook",
     "load_checkpoint",
     "move",
+    "open_store",
     "placement",
     "read_checkpoint",
     "remap_on_load",
