@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test bench lint format build
+.PHONY: demo test bench gpu-check lint format build
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -13,6 +14,18 @@ test: build
 
 bench: build
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# Uses what $(PYTHON) already has, and no network. DEVICE=cpu rehearses it without a GPU.
+DEVICE := cuda
+GPU_TESTS := $(if $(filter cpu,$(DEVICE)),tests/gpu -m "not needs_cuda",-m "needs_cuda and not pretrained")
+gpu-check: export PATH := $(SYSTEM_PATH)
+gpu-check: export PYHOOKEXT_REQUIRE_CUDA := 1
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	PYHOOKEXT_CUDA=1 $(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pyhookext doctor
+	$(PYTHON) -m pytest -q -rs --durations=5 $(GPU_TESTS) $(ARGS); tested=$$?; \
+	  $(PYTHON) -m benchmarks.gpu $(DEVICE) && exit $$tested
 
 lint: .venv/requirements
 	$(BIN)/ruff check

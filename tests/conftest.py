@@ -1,4 +1,5 @@
 import os
+import re
 import warnings
 
 import pytest
@@ -22,6 +23,20 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Two threads still exercise the parallel paths, without crowding out the other workers.
     torch.set_num_threads(2)
+
+
+_MISSING_EXTRA = re.compile(r"No module named '(lightning|wandb|tensorboard|accelerate|playwright)")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A file that needs an optional library must not keep the GPU tests from running."""
+    report = yield
+    missing = report.failed and _MISSING_EXTRA.search(str(report.longrepr))
+    if missing and os.environ.get("PYHOOKEXT_REQUIRE_TOOLS") != "1":
+        report.outcome = "skipped"
+        report.longrepr = (str(collector.path), 0, f"{missing[1]} is not installed")
+    return report
 
 
 def pytest_runtest_setup(item):

@@ -14,16 +14,18 @@ namespace hx::cuda {
 // As many records as fit in shared memory beside the largest table.
 constexpr int kMergeSlots = 120;
 
-// Lane 0 gets the sum of its column. Half of the threads need a slot. All threads must call it.
+// Lane 0 gets the sum of its column. Half of the threads need a slot. It ends with a barrier. All
+// threads must call it.
 template <class Real>
 __device__ __forceinline__ void add_lanes(Summary<Real>& mine, Seat seat, Summary<Real>* slots) {
+  int half = seat.lanes() / 2;
 #pragma unroll 1
-  for (int half = seat.lanes() / 2; half; half /= 2) {
+  do {
     if (seat.lane >= half && seat.lane < 2 * half) slots[seat.slot(seat.lane - half)] = mine;
     __syncthreads();
     if (seat.lane < half) mine.add(slots[seat.slot(seat.lane)]);
     __syncthreads();
-  }
+  } while (half /= 2);
 }
 
 // Merges `count` rows of one record per column, in a fixed order. Lane 0 finds the result in

@@ -91,7 +91,7 @@ def edges(binning: Binning) -> Tensor:
         return torch.linspace(
             binning.low, binning.high, binning.n + 1, dtype=torch.float64, device="cpu"
         )
-    positive = _magnitude_edges(torch.device("cpu")).double().clamp(max=2.0**128)
+    positive = _positive_edges()
     return torch.cat([-positive.flip(0), positive])
 
 
@@ -102,9 +102,8 @@ def counter_indices(binning: Binning, values: Tensor) -> Tensor:
         inside = position.clamp(0, binning.n - 1).long() + 1
         outside = inside.masked_fill(values < binning.low, 0)
         return outside.masked_fill(values > binning.high, binning.n + 1)
-    # On a GPU, a cached tensor could be read before the stream or graph that makes it has run.
-    make = _magnitude_edges.__wrapped__ if values.is_cuda else _magnitude_edges
-    bounds = make(values.device).to(values.dtype)
+    # Not cached: on a GPU, another stream could read it before the one that makes it has run.
+    bounds = _magnitude_edges(values.device).to(values.dtype)
     if values.dtype == torch.float64:
         bounds = bounds.clamp(max=2.0**128)
     distance = torch.bucketize(values.abs(), bounds, right=True)
@@ -112,6 +111,10 @@ def counter_indices(binning: Binning, values: Tensor) -> Tensor:
 
 
 @functools.cache
+def _positive_edges() -> Tensor:
+    return _magnitude_edges(torch.device("cpu")).double().clamp(max=2.0**128)
+
+
 def _magnitude_edges(device: torch.device) -> Tensor:
     """The positive edges as float32, in which the last, 2^128, reads as infinity."""
     fine_start, fine_end = (

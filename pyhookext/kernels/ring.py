@@ -6,7 +6,7 @@ from torch import Tensor
 from pyhookext.errors import UnsupportedError
 from pyhookext.kernels import backends, native
 from pyhookext.kernels.state import zero_words
-from pyhookext.kernels.streams import StreamOrder, refuse_while_capturing
+from pyhookext.kernels.streams import CudaStreamOrder, StreamOrder, refuse_while_capturing
 
 _CASTABLE = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _CURSOR_WORDS = 2
@@ -19,7 +19,8 @@ class Ring:
         self.dtype, self.device, self.slot_elements = dtype, device, 0
         self._cursor = zero_words(device, _CURSOR_WORDS)
         self._slots = torch.empty(slots, 0, dtype=dtype, device=device)
-        self._streams, self._on_host = StreamOrder.on(device), device.type == "cpu"
+        self._streams = StreamOrder.on(device)
+        self._has_streams = isinstance(self._streams, CudaStreamOrder)
         self._streams.adopt(self._cursor)
         self._native_sources: tuple[torch.dtype, ...] = ()
         if backends.is_native(device) and dtype in native.DTYPES:
@@ -49,7 +50,7 @@ class Ring:
     def write(self, tensor: Tensor, advance: int) -> None:
         """Move the cursor on, and copy a plain dense tensor to its slot in row-major order."""
         write = native.store if tensor.dtype in self._native_sources else _store_in_torch
-        if self._on_host:
+        if not self._has_streams:
             write(tensor, self._slots, self._cursor, advance)
             return
         with self._streams.exclusive():

@@ -1,0 +1,67 @@
+import contextlib
+
+import pytest
+import torch
+
+from tests.replicas import HARDWARE
+
+
+class Cpu:
+    """Runs the GPU tests' own code on any machine. Here everything happens at once and in order."""
+
+    device = torch.device("cpu")
+
+    def stream(self):
+        """A context that runs its work on a new stream."""
+        return contextlib.nullcontext()
+
+    def stall(self):
+        """Keep the current stream busy, so that anything that fails to wait for it overtakes it."""
+
+    def synchronize(self):
+        pass
+
+    def forbid_syncs(self):
+        return contextlib.nullcontext()
+
+    def graph(self, work):
+        """Run `work` once to warm up, and return a function that runs it again."""
+        work()
+        return work
+
+
+class Gpu(Cpu):
+    device = torch.device("cuda", 0)
+
+    def stream(self):
+        return torch.cuda.stream(torch.cuda.Stream())
+
+    def stall(self):
+        torch.cuda._sleep(100_000_000)
+
+    def synchronize(self):
+        torch.cuda.synchronize()
+
+    @contextlib.contextmanager
+    def forbid_syncs(self):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    def graph(self, work):
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self.synchronize()
+        with torch.cuda.stream(stream):
+            work()
+        with torch.cuda.graph(graph, stream=stream):
+            work()
+        return graph.replay
+
+
+@pytest.fixture(params=HARDWARE)
+def hardware(request):
+    chosen = Gpu() if request.param == "cuda" else Cpu()
+    yield chosen
+    chosen.synchronize()
