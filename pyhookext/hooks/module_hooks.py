@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
+from pyhookext import torch_internals
 from pyhookext.hooks import compiled
 from pyhookext.hooks.probe import Probe
 from pyhookext.hooks.tensors import suffixed_arguments, suffixed_tensors
@@ -74,7 +75,7 @@ class LeaveHook(_Boundary):
     side = "leave"
 
     def register(self, module: nn.Module) -> RemovableHandle:
-        return module.register_forward_hook(self, always_call=True)
+        return torch_internals.register_always_called(module, self)
 
 
 # A compiled module's own hooks run outside its graph. Each would otherwise become a graph.

@@ -60,8 +60,9 @@ class Lane:
     current: Pass | None = None
     # True for a replica that joined `current` midway, until its sink has been told.
     joined: bool = False
-    # The outermost module that is running.
+    # The outermost module that is running, and how often it has called itself.
     outermost: str | None = None
+    recursions: int = 0
     # What was called from outside the model during this pass.
     entries: set[Hashable] = field(default_factory=set)
     calls: dict[Hashable, list[int]] = field(default_factory=dict)
@@ -91,14 +92,18 @@ class PassTracker:
 
     def enter(self, name: str) -> None:
         lane = self.lane()
-        # Meeting the outermost module again means that an interrupt skipped `leave`.
-        if name == "" or lane.outermost in (None, name):
+        if lane.outermost == name and torch_internals.is_recursive_call():
+            lane.recursions += 1
+        # Otherwise, meeting the outermost module again means that an interrupt skipped `leave`.
+        elif name == "" or lane.outermost in (None, name):
             self._enter_from_outside(lane, name)
-            lane.outermost = name
+            lane.outermost, lane.recursions = name, 0
 
     def leave(self, name: str) -> None:
         lane = self.lane()
-        if lane.outermost == name:
+        if lane.outermost == name and lane.recursions:
+            lane.recursions -= 1
+        elif lane.outermost == name:
             lane.outermost = None
 
     def call(self, name: str, side: str) -> Call:

@@ -1,6 +1,7 @@
 """Every private PyTorch interface that the library touches."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.hooks import RemovableHandle
 
 # The attributes under which torch.compile, FSDP1 and checkpoint_wrapper keep what they wrap.
 WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -151,7 +153,27 @@ def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
-def hook_behind(handle: torch.utils.hooks.RemovableHandle) -> Any:
+def register_always_called(module: torch.nn.Module, hook: Any) -> RemovableHandle:
+    """A forward hook that also runs after an exception, under the first free negative key.
+
+    Compiled code guards on the key of such a hook. With torch's running numbers it would be
+    compiled again for every block, and for every new observer.
+    """
+    hooks, always = module._forward_hooks, module._forward_hooks_always_called
+    handle = RemovableHandle(hooks, extra_dict=always)
+    handle.id = next(key for key in itertools.count(-1, -1) if hooks.setdefault(key, hook) is hook)
+    always[handle.id] = True
+    return handle
+
+
+def is_recursive_call() -> bool:
+    """Whether the module that is being called is running further up the stack as well."""
+    calls = (each for each in _callers() if each.f_code.co_name == "_call_impl")
+    innermost, *outer = [frame.f_locals.get("self") for frame in calls] or [None]
+    return any(module is innermost for module in outer)
+
+
+def hook_behind(handle: RemovableHandle) -> Any:
     """The hook that `handle` would remove, or None."""
     return (handle.hooks_dict_ref() or {}).get(handle.id)
 

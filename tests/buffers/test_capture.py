@@ -129,6 +129,15 @@ def test_a_pass_that_raises_does_not_confuse_the_next():
     same(acts["fc1"], model.fc1(x))
 
 
+def test_a_model_that_calls_itself_makes_one_pass():
+    model = Apply(lambda x, depth: model(model.layer(x + 1), depth - 1) if depth else x)
+    model.layer = nn.Identity()
+    with hx.capture(model, "layer") as acts:
+        model(torch.tensor(0), 5)
+        model(torch.tensor(0), 3)
+    assert acts.calls("layer") == [1, 2, 3]
+
+
 def test_taps_inside_and_outside_the_model():
     model, x = Apply(lambda x: acts.tap("inside", x + 1) * 2), torch.randn(3)
     acts = hx.capture(model, "")

@@ -99,6 +99,16 @@ def test_hooks_come_and_go_after_compiling():
     assert seen == ["blocks.1.fc"]
 
 
+def test_a_new_observer_of_the_same_layers_recompiles_nothing():
+    model, counter = Stack(), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    for x in torch.randn(4, 2, 8):
+        with hx.capture(compiled, "blocks.0.skip") as acts:
+            compiled(x)
+        assert torch.equal(acts["blocks.0.skip"], x)
+    assert counter.frame_count == 1
+
+
 @pytest.mark.parametrize("compiler_is_loaded_first", [False, True])
 def test_a_hooked_model_after_an_identical_bare_one(compiler_is_loaded_first):
     steps = ["mon = hx.watch(hooked)", "torch.compile(bare, backend='eager')(x)"]
