@@ -17,7 +17,7 @@ import pyhookext as hx
 
 class Compress(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return torch.log1p(x / 8)  # The fault: NaN below -8.
+        return torch.log1p(x / 4)  # The fault: NaN below -4.
 
 
 def spirals(n: int) -> tuple[Tensor, Tensor]:

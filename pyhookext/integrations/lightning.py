@@ -1,13 +1,28 @@
 """`hx.watch` for a Lightning `Trainer`."""
 
-from typing import Any
+from __future__ import annotations
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import Logger
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from pyhookext.integrations.session import Session
 
 __all__ = ["WatchCallback"]
+
+
+def _callback_base() -> type:
+    """Lightning ships under two names, and each one's Trainer wants its own Callback class."""
+    packages = ("lightning.pytorch", "pytorch_lightning")
+    installed = [name for name in packages if find_spec(name.partition(".")[0])]
+    bases = tuple(import_module(name).Callback for name in installed or packages)
+    return type("Callback", bases, {})
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback = _callback_base()
 
 
 class WatchCallback(Session, Callback):
@@ -30,7 +45,7 @@ class WatchCallback(Session, Callback):
             state = self._monitor.state_dict()  # A second fit() goes on from the first.
         to = self._options.get("to")
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        sink = to.experiment if isinstance(to, Logger) and hasattr(to, "experiment") else to
+        sink = getattr(to, "experiment", to)
         self._start(pl_module, trainer.optimizers, scaler, sink, state)
         if state is None:
             self._start_empty_at(trainer.global_step // max(len(trainer.optimizers), 1))

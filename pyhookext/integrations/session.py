@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyhookext.errors import InvalidTypeError, UnsupportedError
+from pyhookext.errors import Error, InvalidTypeError
 from pyhookext.hooks.selection import Layers
 from pyhookext.monitor.ranks import rank_and_count
 from pyhookext.monitor.stepper import checked_optimizer
@@ -17,6 +17,10 @@ from pyhookext.reports.saving import checked_path
 from pyhookext.reports.sinks import warn_without_raising
 
 _FROM_THE_TRAINER = ("model", "layers", "optimizer", "scaler")
+
+
+class NotStartedError(Error, AttributeError):
+    """A callback has no monitor yet."""
 
 
 class Session:
@@ -47,7 +51,7 @@ class Session:
     def monitor(self) -> Monitor:
         """The monitor of the running or the latest training."""
         if self._monitor is None:
-            raise UnsupportedError(
+            raise NotStartedError(
                 "Expected training to have started in this process, but it has not. Read the "
                 "monitor later, or pass save_to= where the trainer spawns processes of its own."
             )

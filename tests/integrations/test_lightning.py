@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -51,10 +52,10 @@ class TwoOptimizers(Regression):
         return [torch.optim.SGD([each], lr=0.01) for each in self.parameters()]
 
 
-def trainer(callback, **options):
+def trainer(callback, kind=Trainer, **options):
     switches = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     defaults = {**dict.fromkeys(switches, False), "accelerator": "cpu", "max_epochs": 1}
-    return Trainer(callbacks=[callback], **{**defaults, **options})
+    return kind(callbacks=[callback], **{**defaults, **options})
 
 
 def batches(count=4):
@@ -110,6 +111,14 @@ def test_a_scalers_gradients_are_unscaled_and_its_skipped_steps_counted():
     assert callback.monitor.report().findings == ()
 
 
+def test_validation_is_left_out_of_a_compiled_module_too():
+    module, callback = Regression(), WatchCallback()
+    module.fc = torch.compile(module.fc, backend="aot_eager", fullgraph=True)
+    trainer(callback, val_check_interval=2).fit(module, batches(), batches(1))
+    assert_stats(callback.monitor["fc"], *module.outputs)
+    assert callback.monitor.history("fc", "grad_output")["count"].tolist() == [64] * 4
+
+
 def test_several_optimizers_make_one_step():
     module, callback = TwoOptimizers(), WatchCallback()
     trainer(callback).fit(module, batches(), batches(1))
@@ -133,6 +142,17 @@ def test_a_report_that_cannot_be_saved_does_not_end_the_run(tmp_path):
     callback = WatchCallback(save_to=tmp_path / "run.html")
     with pytest.warns(UserWarning, match="report was not saved"):
         trainer(callback).fit(Regression(), batches(), batches(1))
+    assert steps(callback) == [0, 1, 2, 3]
+
+
+def test_under_the_name_pytorch_lightning():
+    methods = {name: vars(Regression)[name] for name in ("training_step", "configure_optimizers")}
+    module, callback = (
+        type("Same", (pytorch_lightning.LightningModule,), methods)(),
+        WatchCallback(),
+    )
+    module.fc, module.outputs = nn.Linear(8, 4), []
+    trainer(callback, pytorch_lightning.Trainer).fit(module, batches())
     assert steps(callback) == [0, 1, 2, 3]
 
 

@@ -108,6 +108,12 @@ def test_the_latest_steps_decide_what_is_dead():
     only(watched(model, dead, history=0), "dead", "act")
 
 
+def test_steps_with_nan_neither_kill_nor_revive_a_layer():
+    model, spoiled = chain(act=nn.ReLU()), [torch.tensor([math.nan, -1]).repeat(32)] * 4
+    assert not of_kind(watched(model, batches() + spoiled), "dead")
+    only(watched(model, [-torch.ones(64)] * 4 + spoiled), "dead", "act")
+
+
 def test_zero_masks_and_integers_are_not_dead():
     model = chain(both=Apply(lambda x: (x, torch.zeros(99))), ids=Apply(lambda x: x[1].long()))
     assert watched(model, batches(), at="output").findings == ()

@@ -123,6 +123,11 @@ def test_one_nan_shows_among_1000_sites_and_200_steps(show, tmp_path):
     assert page.run(FAULT_PIXELS) == [[0.75, 0.7]]
 
 
+def test_a_mask_of_minus_infinity_is_not_painted_as_a_fault(show):
+    report = watched(chain(mask=nn.Identity()), [torch.tensor([1, -math.inf])] * 2, at="output")
+    assert show(report).run(FAULT_PIXELS) == []
+
+
 @pytest.mark.parametrize("options", [{}, {"histogram": False}, {"history": 0}])
 def test_every_view_of_odd_values_draws(show, options):
     values = {"nan": [math.nan], "zero": [0], "same": [3, 3], "huge": [1.7e308, -1.7e308, 1e-320]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pyhookext.reports.contents import Contents, Row, nonfinite_counts
+from pyhookext.reports.contents import Contents, Row
 from pyhookext.reports.findings.finding import Finding, Severity, found
 
 # Healthy ReLUs reach 96% zeros, late in a pretrained ResNet-50.
@@ -97,8 +97,9 @@ def _activations(contents: Contents) -> Iterator[Row]:
 
 def _death(row: Row) -> tuple[float, str] | None:
     """The latest steps decide, as a layer may die late, or start from zero weights and wake up."""
-    zeros, steps = row.history["zeros"], row.history["step"]
-    counts = row.history["count"] - nonfinite_counts(row.history)
+    # What is left beside NaN says nothing either way.
+    clean = row.history["nan"] == 0
+    counts, zeros, steps = (row.history[key][clean] for key in ("count", "zeros", "step"))
     alive = (zeros < _DEAD_SHARE * counts.double()).nonzero()
     if len(alive):
         first = int(alive[-1]) + 1
@@ -110,7 +111,7 @@ def _death(row: Row) -> tuple[float, str] | None:
         count, zero_count = int(counts.sum()), int(zeros.sum())
         since = f" in every step kept, from step {int(steps[0])} on"
     else:
-        count, zero_count, since = row.finite, row.stats.zeros, ""
+        count, zero_count, since = row.stats.count, row.stats.zeros, ""
     is_dead = count >= _FEWEST_VALUES and zero_count >= _DEAD_SHARE * count
     return (zero_count / count, since) if is_dead else None
 

@@ -150,10 +150,10 @@ function historyChart(series, ends, nameColumn) {
 }
 
 function channelsChart({ count, width }, series, figure) {
-  const tallest = figure === "zeros" ? 1 : Math.max(largest(series.absmax), 0);
-  const bars = (key, kind) => barsPath(series[key].map((value) => value / (tallest || 1)), kind);
+  const tallest = Math.max(largest(series.absmax), 0);
+  const bars = (key, kind) => barsPath(series[key].map((x) => Math.sqrt(x / (tallest || 1))), kind);
   const marks = figure === "zeros"
-    ? [bars("zeros")]
+    ? [barsPath(series.zeros)]
     : [faultMarks(series), bars("absmax", "fill faint"), bars("rms")];
   marks.push(svg("text", { y: -3 }, figure === "zeros" ? "100%" : real(tallest)));
   const name = (i) => width === 1

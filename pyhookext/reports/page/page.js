@@ -3,6 +3,7 @@
 const report = JSON.parse(byId("data").textContent);
 const { columns, sites } = report;
 const SERIES = ["rms", "absmax", "zeros", "nonfinite"];
+const MAP_HEIGHT = 400;
 const SEVERITIES = ["error", "warning", "note"];
 
 function unpacked(text) {
@@ -17,6 +18,7 @@ const visible = (text) => text.replace(/[\p{Cc}\p{Cf}\p{Cs}]/gu, (c) => `\\u{${c
 const keyOf = ({ name, at }) => `${at} ${name}`;
 const kindName = (finding) => finding.kind.replaceAll("_", " ").replace("nonfinite", "non-finite");
 const badge = (text, kind, title = null) => html("span", { class: `badge ${kind}`, title }, text);
+const nameOf = (site) => html("bdi", { dir: "ltr" }, site.label);
 const stepsName = (i) => {
   const [first, last] = columns[i];
   return first === last ? `step ${first}` : `the largest of steps ${first} to ${last}`;
@@ -30,6 +32,11 @@ sites.forEach((site, place) => {
 for (const finding of report.findings.flatMap((each) => [each, ...each.others])) {
   siteByKey.get(keyOf(finding))?.findings.push(finding);
 }
+// What a forward site holds without a finding is a mask of -inf, which would paint its row red.
+for (const site of sites) {
+  const faulty = site.findings.some((each) => each.kind === "nonfinite");
+  if (!faulty && ["input", "output"].includes(site.at)) site.history.nonfinite.fill(0);
+}
 
 const view = { at: null, chosen: null, shown: [], sort: null, descending: false };
 
@@ -41,7 +48,15 @@ function choose(site) {
     drawOverview();
   }
   markChosen();
+  scrollTableTo(site.row);
   drawDetail(site);
+}
+
+// scrollIntoView would move the whole page too.
+function scrollTableTo(row) {
+  const box = row.closest(".scroll");
+  const offset = row.offsetTop - box.scrollTop;
+  if (offset < 0 || offset > box.clientHeight) box.scrollTop = row.offsetTop - box.clientHeight / 3;
 }
 
 function matches(site) {
@@ -111,15 +126,20 @@ function heatCanvas(metric) {
   const { shown } = view;
   const rows = shown.map(({ history }) => (metric === "change" ? againstStart(history.rms) : history[metric]));
   const scale = heatScale(metric, rows);
-  // Past this many, rows share a line of pixels. It shows the largest, so that no fault is hidden.
-  const lines = Math.min(shown.length, 400);
+  const logarithmic = metric !== "zeros";
+  // Rows that share a line of pixels show their most striking value, so that no fault is hidden.
+  const striking = (value) => {
+    if (value === 0 && logarithmic) return Number.MAX_VALUE;
+    return metric === "change" && value > 0 ? Math.abs(Math.log(value)) : value;
+  };
+  const lines = Math.min(shown.length, MAP_HEIGHT);
   const pooled = new Float32Array(lines * columns.length).fill(-1);
   rows.forEach((row, r) => row.forEach((value, c) => {
     const place = Math.floor((r * lines) / shown.length) * columns.length + c;
-    pooled[place] = Math.max(pooled[place], shown[r].history.nonfinite[c] > 0 ? Infinity : value);
+    const candidate = shown[r].history.nonfinite[c] > 0 ? Infinity : value;
+    if (striking(candidate) > striking(pooled[place])) pooled[place] = candidate;
   }));
   const image = new ImageData(columns.length, lines);
-  const logarithmic = metric !== "zeros";
   pooled.forEach((value, place) => {
     if (value < 0) return;
     const special = value === Infinity ? FAULT : value === 0 && logarithmic ? ZERO : null;
@@ -157,12 +177,12 @@ function drawHeatMap() {
     return `${siteAt(y).label}, ${stepsName(column)}\n${seriesText(siteAt(y).history, column)}`;
   });
 
-  const height = Math.min(18 * shown.length, 400);
+  const height = Math.min(18 * shown.length, MAP_HEIGHT);
   const pitch = height / shown.length;
   const stride = Math.ceil(14 / pitch);
-  const labels = shown.filter((_, r) => r % stride === 0).map((site) => {
+  const labels = shown.filter((_, r) => r % stride === 0 && r * pitch + 12 <= height).map((site) => {
     const style = `height:${stride * pitch}px;line-height:${stride === 1 ? pitch : 12}px`;
-    return html("div", { class: "name muted", style, title: site.label }, site.label);
+    return html("div", { class: "name muted", style, title: site.label }, nameOf(site));
   });
   const ticks = Math.min(columns.length, 5);
   const tick = (_, i) => {
@@ -200,7 +220,7 @@ function tableRow(site) {
     html(
       "td",
       {},
-      html("button", { class: "name", title: site.label }, site.label),
+      html("button", { class: "name", title: site.label }, nameOf(site)),
       worst ? badge(kindName(worst), `${worst.severity} ${weight}`, kinds) : null,
       site.remarks.map((remark) => badge(remark, "note", report.remarks[remark])),
     ),
@@ -242,8 +262,8 @@ function markChosen() {
   const [marker, place] = [byId("marker"), shown.indexOf(chosen)];
   if (!marker) return;
   marker.hidden = place < 0;
-  marker.style.top = `${(100 * place) / shown.length}%`;
-  marker.style.height = `${100 / shown.length}%`;
+  marker.style.top = `${(100 * (place + 0.5)) / shown.length}%`;
+  marker.style.height = `max(7px, ${100 / shown.length}%)`;
 }
 
 function drawDetail(site) {
@@ -261,7 +281,7 @@ function drawDetail(site) {
     ...site.remarks.map((remark) => html("p", { class: "warning" }, `${report.remarks[remark]}.`)),
     html("dl", {}, figures.map(([title, text]) => html("div", {}, html("dt", {}, title), html("dd", {}, text)))),
   ];
-  if (site.history.zeros.some((share) => share >= 0)) {
+  if (columns.length > 1 && site.history.zeros.some((share) => share >= 0)) {
     const ends = [`step ${whole(columns[0][0])}`, whole(columns.at(-1)[1])];
     parts.push(section("By step", "RMS and peak, log scale", historyChart(site.history, ends, stepsName)));
   }
@@ -272,7 +292,7 @@ function drawDetail(site) {
     const series = unpacked(channels.series);
     const top = channels.top.map(([channel, peak]) => `${real(peak)} in #${channel}`).join(", ");
     const summary = html("p", { class: "muted" }, `Median peak ${real(channels.median)}. Largest: ${top}.`);
-    parts.push(section("By channel", "RMS and peak", channelsChart(channels, series, "absmax"), summary));
+    parts.push(section("By channel", "RMS and peak, heights by square root", channelsChart(channels, series, "absmax"), summary));
     if (site.zeros) {
       const hint = `${whole(channels.dead)} of ${whole(channels.count)} are always zero`;
       parts.push(section("Zeros by channel", hint, channelsChart(channels, series, "zeros")));
