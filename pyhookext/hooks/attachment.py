@@ -17,7 +17,7 @@ from pyhookext.hooks.passes import UNROUTED, Call, PassTracker
 from pyhookext.hooks.probe import Arguments, Probe
 from pyhookext.hooks.selection import Layers, ancestors, select
 from pyhookext.hooks.sink import Sink, UnobservableError
-from pyhookext.hooks.sites import Site, Sites
+from pyhookext.hooks.sites import NO_GRADIENT, Site, Sites
 from pyhookext.hooks.tensors import Suffixed, tensors_in
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.torch_internals import in_plain_forward
@@ -25,7 +25,6 @@ from pyhookext.torch_internals.compiler import never_compile_alone
 from pyhookext.wrappers import named_layers
 
 _GRADIENT_OF = {"input": "grad_input", "output": "grad_output"}
-_NO_GRADIENT = "autograd does not track that tensor, so it has no gradient."
 _VIEW_CHANGED = (
     "no gradient has reached it. Either backward() has not run, or the tensor is a view that was "
     "then changed in place, which hides its gradient. Make that op out-of-place."
@@ -70,6 +69,7 @@ class Attachment:
         self.wants_gradients = bool(self._wanted["tap"][1])
         self.keeps_graph = self.sink.keeps_graph
         self.mask: Mask | None = None
+        self.suspended = False
         self._leaf_hooks = gradients.LeafHooks()
         self._taps = Probe("", weakref.proxy(self))  # A proxy, so that there is no cycle.
         self.passes = PassTracker(self.sink.begin_pass) if self.sink.routed else None
@@ -125,7 +125,9 @@ class Attachment:
         mark: int | None = None,
     ) -> None:
         """`mark` is given where the tensors come from inside a compiled graph."""
-        if self.sink.paused and not any(is_capturing(tensor.device) for _, tensor in tensors):
+        if self.suspended or (
+            self.sink.paused and not any(is_capturing(tensor.device) for _, tensor in tensors)
+        ):
             return None
         call: Call | None = UNROUTED
         recomputing = False
@@ -159,7 +161,7 @@ class Attachment:
     def observe_compiled_gradient(
         self, name: str, side: str, suffix: str, gradient: Tensor, mark: int
     ) -> None:
-        if call := compiled_calls.noted((id(self), name + suffix, mark)):
+        if not self.suspended and (call := compiled_calls.noted((id(self), name + suffix, mark))):
             sites = [(name + suffix, at) for at in self._wanted[side][1]]
             _deliver_gradient(weakref.ref(self), sites, call, gradient)
 
@@ -185,7 +187,7 @@ class Attachment:
     def _hook_gradient(
         self, sites: list[Site], tensor: Tensor, call: Call, arguments: Arguments | None
     ) -> None:
-        note: str | None = _NO_GRADIENT
+        note: str | None = NO_GRADIENT
         if tensor.requires_grad and torch.is_grad_enabled():
             note = _VIEW_CHANGED if self._hook_tensor(sites, tensor, call, arguments) else None
         for site in sites:

@@ -13,6 +13,7 @@ from pyhookext.hooks.selection import Named
 Site: TypeAlias = tuple[str, str]
 
 LAYER_ATS = ("input", "output", "grad_input", "grad_output")
+NO_GRADIENT = "autograd does not track that tensor, so it has no gradient."
 
 
 def parse_at(at: str | Iterable[str], allowed: tuple[str, ...] = LAYER_ATS) -> tuple[str, ...]:

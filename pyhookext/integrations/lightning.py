@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from pyhookext.integrations.session import Session
+from pyhookext.integrations.base import CallbackBase
 
 __all__ = ["WatchCallback"]
 
@@ -25,7 +25,7 @@ else:
     Callback = _callback_base()
 
 
-class WatchCallback(Session, Callback):
+class WatchCallback(CallbackBase, Callback):
     """Watches the training passes, and keeps the monitor's state in the checkpoints.
 
         callback = WatchCallback(every=10, to=logger, save_to="run.html")

@@ -10,14 +10,14 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from pyhookext.errors import InvalidValueError, Notice, type_name
 from pyhookext.files import replacing
-from pyhookext.integrations.session import Session
+from pyhookext.integrations.base import CallbackBase
 
 __all__ = ["WatchCallback"]
 
 _STATE_FILE = "pyhookext_monitor.pt"
 
 
-class WatchCallback(Session, TrainerCallback):
+class WatchCallback(CallbackBase, TrainerCallback):
     """Watches the training passes, and keeps the monitor's state in the checkpoints.
 
     callback = WatchCallback(every=10, save_to="run.html")

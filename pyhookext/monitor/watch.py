@@ -49,6 +49,13 @@ class Monitor(Observer, StatsMapping):
         """
         self._attachment.mask = None if mask is None else Mask(as_bool_mask(mask))
 
+    def pause(self) -> None:
+        """Leave the following passes out, as for validation, until `resume()`."""
+        self._attachment.suspended = True
+
+    def resume(self) -> None:
+        self._attachment.suspended = False
+
     def history(self, name: str, at: str | None = None) -> dict[str, Tensor]:
         """`"step"` and each count and float of `Stats`, with an entry per recorded step."""
         site = self.at(at or self._at)._site_with_data(name)

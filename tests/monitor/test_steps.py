@@ -33,6 +33,17 @@ def test_every_and_history(backend, host_knows):
         assert_history(source.history(""), {step: [inputs[step]] for step in (3, 6, 9)})
 
 
+def test_paused_passes_are_left_out():
+    model, x = nn.Tanh(), torch.zeros(4, requires_grad=True)
+    mon = hx.watch(model)
+    mon.pause()
+    left_out = model(x + 1)
+    mon.resume()
+    (2 * model(x) + left_out).sum().backward()
+    assert_stats(mon[""], x)
+    assert_stats(mon.at("grad_output")[""], x + 2)
+
+
 def test_sites_that_come_late_or_skip_steps(backend):
     mon, x = hx.watch(nn.Identity(), every=2), torch.randn(5)
     for step in range(45):

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from pyhookext.hooks.attachment import _NO_GRADIENT
-from pyhookext.hooks.sites import Site
+from pyhookext.hooks.sites import NO_GRADIENT, Site
 from pyhookext.reports.contents import GRADIENT_ATS, PERIOD, Contents
 from pyhookext.reports.findings.finding import Finding, found, subject
 from pyhookext.reports.nonfinite import alarm
@@ -44,4 +43,4 @@ def never_fired(contents: Contents) -> Iterator[Finding]:
 
 def _is_normal(contents: Contents, site: Site) -> bool:
     """Inputs, integers and frozen layers ask for no gradient, so none is missing."""
-    return contents.sites.notes.get(site) == _NO_GRADIENT
+    return contents.sites.notes.get(site) == NO_GRADIENT

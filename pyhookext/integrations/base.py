@@ -23,7 +23,7 @@ class NotStartedError(Error, AttributeError):
     """A callback has no monitor yet."""
 
 
-class Session:
+class CallbackBase:
     """A callback's base. Only passes between `_begin_batch` and `_end_batch` are recorded."""
 
     def __init__(
@@ -44,8 +44,6 @@ class Session:
         self._save_to = None if save_to is None else checked_path(save_to)
         self._monitor: Monitor | None = None
         self._steps_by_hand = False
-        # What the recorder's own pause was, while ours stands in its place.
-        self._was_paused: bool | None = None
 
     @property
     def monitor(self) -> Monitor:
@@ -66,7 +64,7 @@ class Session:
         optimizer = _sole_plain_optimizer(optimizers)
         options = {**self._options, "to": to if rank_and_count()[0] == 0 else None}
         self._monitor = watch(model, self._layers, optimizer=optimizer, scaler=scaler, **options)
-        self._steps_by_hand, self._was_paused = optimizer is None, None
+        self._steps_by_hand = optimizer is None
         if state is not None:
             try:
                 self._monitor.load_state_dict(state)
@@ -78,19 +76,15 @@ class Session:
         self.monitor.load_state_dict({**self.monitor.state_dict(), "step": step})
 
     def _begin_batch(self) -> None:
-        if self._was_paused is not None:
-            self.monitor._recorder.paused, self._was_paused = self._was_paused, None
+        self.monitor.resume()
 
     def _end_batch(self, stepped: bool) -> None:
         """Validation would otherwise count into the next training step."""
         if stepped and self._steps_by_hand:
             self.monitor.step()
-        if self._was_paused is None:
-            recorder = self.monitor._recorder
-            self._was_paused, recorder.paused = recorder.paused, True
+        self.monitor.pause()
 
     def _finish(self, all_ranks: bool) -> None:
-        self._begin_batch()
         self.monitor.close()
         if self._save_to is None:
             return
