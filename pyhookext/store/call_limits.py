@@ -24,10 +24,11 @@ _OTHER_INDEX = object()
 # Kept among the names, under what no variable can be called.
 _CODE, _OWNER = "<code>", "<owner>"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, list, tuple, dict)
-# Transformers hands a layer to its attention function, which reads its settings.
+# These look at a layer without calling it. The last is Transformers' attention function.
 _ONLY_LOOKING = ("len", "isinstance", "hasattr", "getattr", "type", "super", "attention_interface")
 _GIVING_ITEMS = ("children", "values", "named_children", "items")
-_GIVING_LAYERS = (*_GIVING_ITEMS, "modules", "named_modules", "get_submodule", "apply", "__call__")
+# The other methods of nn.Module call a layer, or return one.
+_GIVING_TENSORS = ("parameters", "named_parameters", "buffers", "named_buffers")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -39,16 +40,14 @@ def call_limit(named: Named, name: str) -> int | None:
     """None if the source sets no limit that can be seen."""
     try:
         return _Reader(named, named[name]).calling(named[""])
-    except (_NoLimitError, RecursionError):
+    except Exception:
+        # Also for recursion, for code without source, and for objects that cannot be inspected.
         return None
 
 
 @functools.lru_cache(maxsize=256)
 def _definition(code: types.CodeType) -> ast.FunctionDef:
-    try:
-        found = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
-    except (OSError, SyntaxError, IndexError):
-        raise _NoLimitError from None
+    found = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
     if not isinstance(found, ast.FunctionDef) or found.name != code.co_name:
         raise _NoLimitError
     return found
@@ -99,10 +98,11 @@ class _Reader:
             return 1
         if not isinstance(value, types.MethodType):
             raise _NoLimitError
-        if value.__name__ in _GIVING_LAYERS:
+        if getattr(nn.Module, value.__name__, None) is not value.__func__:
+            return self._method(value, value.__self__)
+        if value.__name__ not in _GIVING_TENSORS:
             raise _NoLimitError
-        is_torchs = getattr(nn.Module, value.__name__, None) is value.__func__
-        return 0 if is_torchs else self._method(value, value.__self__)
+        return 0
 
     def _method(self, method: Any, owner: object) -> int:
         code = getattr(inspect.unwrap(method), "__code__", None)

@@ -70,12 +70,12 @@ class Store(Mapping[str, Rows]):
             raise NoDataError(f"No {self._at} for {name!r}: {self._reason(name)}")
         return list(self._catalogue.calls[name, self._at])
 
-    def batches(self, name: str, size: int, **options: Any) -> Iterator[Any]:
+    def batches(self, name: str, batch_size: int, **options: Any) -> Iterator[Any]:
         """Every row once: `store.batches("h.3", 4096, shuffle=True, seed=0)`.
 
         The other options are `drop_last`, `indices` and `buffer_bytes`, as in `Rows.batches`.
         """
-        return self[name].batches(size, **options)
+        return self[name].batches(batch_size, **options)
 
     def stats(self, name: str) -> Stats:
         """What was gathered while collecting, with `channels`. No row is read."""

@@ -70,7 +70,8 @@ class Rows(Dataset[Tensor]):
             mapped = self._maps.open(self._locations[number])
             return mapped.read(indices[None] - self._starts[number]).rows[0]
         ascending, order = indices.sort()
-        return self._gather(ascending, order, self._maps).rows
+        rows = self._gather(ascending, self._maps).rows
+        return rows if torch.equal(ascending, indices) else rows.index_select(0, order.argsort())
 
     def __getitems__(self, indices: list[int]) -> list[Tensor]:
         """What a DataLoader calls for a whole batch."""
@@ -95,7 +96,7 @@ class Rows(Dataset[Tensor]):
 
     def batches(
         self,
-        size: int,
+        batch_size: int,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -103,12 +104,12 @@ class Rows(Dataset[Tensor]):
         indices: bool = False,
         buffer_bytes: int = 2**27,
     ) -> Iterator[Any]:
-        """Every row once, `size` at a time. With `indices`, as `(rows, samples, tokens)`.
+        """Every row once, `batch_size` at a time. With `indices`, as `(rows, samples, tokens)`.
 
         A shuffle draws short stretches of rows from all over the store into a buffer, and mixes
         them there.
         """
-        size, seed = whole_number("size", size, 1), whole_number("seed", seed, 0)
+        size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
         row_bytes = math.prod(self._regular_shape()) * self.dtype.itemsize + _BYTES_PER_INDEX
         capacity = max(whole_number("buffer_bytes", buffer_bytes, 1) // row_bytes, size)
         batches = self._shuffled(size, capacity, seed) if shuffle else self._in_order(size)
@@ -122,7 +123,7 @@ class Rows(Dataset[Tensor]):
         maps = Maps(1)
         for start in range(0, len(self), size):
             indices = torch.arange(start, min(start + size, len(self)), device="cpu")
-            yield self._gather(indices, None, maps)
+            yield self._gather(indices, maps)
 
     def _shuffled(self, size: int, capacity: int, seed: int) -> Iterator[IndexedRows]:
         generator = torch.Generator().manual_seed(seed % 2**64)
@@ -137,25 +138,23 @@ class Rows(Dataset[Tensor]):
             # What does not fill a batch waits for the next buffer.
             ready = len(drawn) if first + step >= len(starts) else len(drawn) // size * size
             left = drawn[ready:]
-            yield from _split(self._gather(*drawn[:ready].sort(), Maps(0)), size)
+            # They are read in the order of the files. The one that sorts them is random.
+            ascending, order = drawn[:ready].sort()
+            yield from _dealt(self._gather(ascending, Maps(0)), order, size)
 
-    def _gather(self, ascending: Tensor, places: Tensor | None, maps: Maps) -> IndexedRows:
-        """The rows at `ascending`, each put at its one of `places`, or else in that order."""
-        count = len(ascending)
-        rows = torch.empty(count, *self._regular_shape(), dtype=self.dtype, device="cpu")
-        tokens = torch.empty_like(ascending) if self.masked else None
-        gathered = IndexedRows(rows, torch.empty_like(ascending), tokens)
-        numbers, counts = torch.unique_consecutive(
-            torch.bucketize(ascending, self._ends, right=True), return_counts=True
-        )
-        end = 0
-        for number, taken in zip(numbers.tolist(), counts.tolist(), strict=True):
-            share = slice(end, end := end + taken)
-            found = maps.open(self._locations[number]).read(ascending[share] - self._starts[number])
-            for target, source in zip(gathered, found, strict=True):
-                if target is not None and source is not None:
-                    target[share if places is None else places[share]] = source
-        return gathered
+    def _gather(self, ascending: Tensor, maps: Maps) -> IndexedRows:
+        shape = len(ascending), *self._regular_shape()
+        rows = torch.empty(shape, dtype=self.dtype, device="cpu")
+        numbers = torch.bucketize(ascending, self._ends, right=True)
+        numbers, counts = numbers.unique_consecutive(return_counts=True)
+        samples, tokens, end = [ascending[:0]], [ascending[:0]], 0
+        for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
+            share = slice(end, end := end + count)
+            mapped = maps.open(self._locations[number])
+            found = mapped.read(ascending[share] - self._starts[number], into=rows[share])
+            samples.append(found.samples)
+            tokens += [] if found.tokens is None else [found.tokens]
+        return IndexedRows(rows, torch.cat(samples), torch.cat(tokens) if self.masked else None)
 
     @functools.cached_property
     def _ends(self) -> Tensor:
@@ -198,13 +197,10 @@ class Rows(Dataset[Tensor]):
         return indices % max(len(self), 1)
 
 
-def _split(buffer: IndexedRows, size: int) -> Iterator[IndexedRows]:
-    """Copies, so that a batch that the user keeps does not keep the buffer."""
+def _dealt(buffer: IndexedRows, order: Tensor, size: int) -> Iterator[IndexedRows]:
     rows, samples, tokens = buffer
     for start in range(0, len(rows), size):
-        share = slice(start, start + size)
+        some = order[start : start + size]
         yield IndexedRows(
-            rows[share].clone(),
-            samples[share].clone(),
-            None if tokens is None else tokens[share].clone(),
+            rows.index_select(0, some), samples[some], None if tokens is None else tokens[some]
         )

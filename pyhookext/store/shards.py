@@ -106,10 +106,10 @@ class Mapped:
         ):
             raise self._damaged("it has other rows than the manifest lists")
 
-    def read(self, positions: Tensor) -> IndexedRows:
+    def read(self, positions: Tensor, into: Tensor | None = None) -> IndexedRows:
         """Copies of rows that have one shape."""
         run = bisect.bisect_right(self._starts, int(positions[0])) - 1
-        rows = self._runs[run].index_select(0, positions - self._starts[run])
+        rows = torch.index_select(self._runs[run], 0, positions - self._starts[run], out=into)
         samples = self._tensors[_key(self._stream, "samples")][positions]
         tokens = self._tensors.get(_key(self._stream, "tokens"))
         tokens = None if tokens is None else tokens[positions]

@@ -191,6 +191,14 @@ def through_vars(self, x):
     return self.h[0](x), x.any() and self.__dict__["_modules"]["h"][0](x)
 
 
+def through_call(self, x):
+    return self.h[0](x), x.any() and self.h[0].__call__(x)
+
+
+def through_result(self, x):
+    return self.h[0](x), x.any() and self.h[0].float()(x)
+
+
 def through_submodule(self, x):
     return self.h[0](x), x.any() and self.get_submodule("h.0")(x)
 
@@ -202,6 +210,7 @@ def through_submodule(self, x):
         *(branch, rounds, while_loop, computed_index, changed_counter, recursion, loop_variable),
         *(kept_from_last_round, inner_function, through_list, through_partial, through_closure),
         *(through_property, through_function, through_getattr, through_vars, through_submodule),
+        *(through_call, through_result),
     ],
 )
 def test_call_that_only_some_batches_make_is_kept(tmp_path, forward):
