@@ -56,11 +56,11 @@ __device__ __noinline__ void finish_group(const Plan& plan, int64_t group, bool 
     results = shared.slots;
   }
   const int64_t channel = group * seat.width() + seat.column;
-  if (seat.lane == 0 && channel < plan.geometry.channels && !paused) {
-    Moments* const record = plan.into.channels + channel;
-    const Moments added = repeated(results[seat.column], plan.tally.repeats);
-    while_locked(record, [&] { *record = merged(*record, added); });
-  }
+  const bool commits = seat.lane == 0 && channel < plan.geometry.channels && !paused;
+  Moments* const record = commits ? plan.into.channels + channel : nullptr;
+  while_locked(record, [&] {
+    *record = merged(*record, repeated(results[seat.column], plan.tally.repeats));
+  });
 }
 
 // The last block to finish merges all blocks' results, and adds them to the whole tensor's record.
@@ -75,10 +75,8 @@ __device__ __noinline__ void finish_block(const Plan& plan, bool paused) {
     if (!arrives_last(&plan.workspace->tickets.of_grid, blocks) || paused) return;
     merge_rows(results, blocks, seat, shared.slots);
   }
-  if (seat.lane == 0 && !paused) {
-    const Moments added = repeated(shared.slots[0], plan.tally.repeats);
-    while_locked(plan.into.moments, [&] { plan.into.commit(added); });
-  }
+  while_locked(seat.lane == 0 && !paused ? plan.into.moments : nullptr,
+               [&] { plan.into.commit(repeated(shared.slots[0], plan.tally.repeats)); });
 }
 
 // One thread's batches from `step` on, for one round.
@@ -170,8 +168,7 @@ constexpr int kAccountsPerBlock = 32;
 
 __global__ void end_step_kernel(const __grid_constant__ StepEnd job) {
   const int64_t index = int64_t{blockIdx.x} * kAccountsPerBlock + threadIdx.x;
-  if (index >= job.ledger.count) return;
-  while_locked(&job.ledger.accounts[index].running,
+  while_locked(index < job.ledger.count ? &job.ledger.accounts[index].running : nullptr,
                [&] { hx::end_step(job.ledger, index, job.every); });
 }
 

@@ -69,20 +69,24 @@ __device__ inline bool arrives_last(unsigned* ticket, unsigned count) {
 constexpr int kLocks = 4096;
 static __device__ unsigned locks[kLocks];
 
-// This cannot deadlock: a holder is already running, takes no second lock, reaches no barrier, and
-// lets go inside the branch that took the lock, so it never waits for the rest of its warp.
+// Runs `change` in each thread that has a record. All threads must call it.
+//
+// This cannot deadlock: a holder is already running, and lets go before it waits for anything. The
+// vote keeps it so. Without it the compiler makes a spin loop, at whose end the threads of a warp
+// that hold their locks wait for those that do not.
 template <class Change>
 __device__ __forceinline__ void while_locked(const Moments* record, const Change& change) {
   unsigned* const lock = &locks[reinterpret_cast<uintptr_t>(record) / sizeof(Moments) % kLocks];
-  for (bool done = false; !done;) {
-    if (atomicCAS(lock, 0u, 1u) == 0) {
+  bool waiting = record != nullptr;
+  do {
+    if (waiting && atomicCAS(lock, 0u, 1u) == 0) {
       __threadfence();
       change();
       __threadfence();
       atomicExch(lock, 0u);
-      done = true;
+      waiting = false;
     }
-  }
+  } while (__syncthreads_or(waiting));
 }
 
 }  // namespace hx::cuda

@@ -42,7 +42,7 @@ class StreamOrder:
         return CudaStreamOrder(device) if device.type == "cuda" else _IN_ORDER
 
     def adopt(self, *tensors: Tensor | None) -> None:
-        """Once freed, their memory is not reused before all streams are done with it."""
+        """For tensors of the current stream. Their memory is not reused while another needs it."""
 
     def release(self, tensor: Tensor | None) -> None:
         """Let go of an adopted tensor."""
@@ -78,11 +78,13 @@ class CudaStreamOrder(StreamOrder):
             self._eager = _Users({stream.cuda_stream: stream}, stream, {stream.cuda_stream})
 
     def adopt(self, *tensors: Tensor | None) -> None:
+        own = torch.cuda.current_stream(self._device.index).cuda_stream
         with self._lock:
+            others = [each for each in self._eager.streams.values() if each.cuda_stream != own]
             for tensor in tensors:
                 if tensor is not None:
                     self._tensors[id(tensor)] = tensor
-                    for stream in self._eager.streams.values():
+                    for stream in others:
                         tensor.record_stream(stream)
 
     def release(self, tensor: Tensor | None) -> None:

@@ -21,8 +21,12 @@ class Cpu:
     def synchronize(self):
         pass
 
+    @contextlib.contextmanager
     def forbid_syncs(self):
-        return contextlib.nullcontext()
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__"):
+                patch.setattr(torch.Tensor, name, lambda _: pytest.fail("a GPU would sync here"))
+            yield
 
     def graph(self, work):
         """Run `work` once to warm up, and return a function that runs it again."""

@@ -139,9 +139,12 @@ def test_only_what_a_graph_uses_outlives_its_owner(gpu):
 
 def test_state_is_never_made_inside_a_graph(gpu):
     ledger, ring = Ledger(CPU, None, every=1, history=3, rows=2), Ring(1, X.dtype, CPU)
-    account = ledger.open()
+    account, watched, captured = ledger.open(), torch.nn.Identity(), torch.nn.Identity()
+    observers = hx.watch(watched), hx.capture(captured, "")
     attempts = [
         lambda: hx.stats(X),
+        lambda: watched(X),
+        lambda: captured(X),
         lambda: Ring(1, X.dtype, CPU),
         lambda: ring.grow(5),
         lambda: ledger.open_channels(account, 4),
@@ -151,6 +154,8 @@ def test_state_is_never_made_inside_a_graph(gpu):
     for attempt in attempts:
         with gpu.capturing(Stream()), pytest.raises(hx.Error, match="Warm up first"):
             attempt()
+    watched(X), captured(X)
+    assert (observers[0][""].count, observers[1][""].numel()) == (24, 24)
 
 
 def test_a_ring_that_a_graph_writes_cannot_move(gpu):

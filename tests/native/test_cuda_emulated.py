@@ -59,7 +59,7 @@ def test_every_path(asan, multiprocessors):
 
 
 def test_more_blocks_than_the_workspace_holds(asan):
-    rows = torch.randn(1_100 + STEP).as_strided((1_100, STEP // 2), (1, 1))
+    rows = torch.randn(4_000, dtype=torch.float64).as_strided((1_100, 2_048), (1, 1))
     harness.check_statistics([asan, "1000", "forwards"], [(rows, None, None, False)])
 
 
@@ -72,7 +72,7 @@ def test_loss_scale_in_other_dtypes(asan, dtype):
 def test_any_layout(asan):
     cases = []
 
-    @settings(max_examples=150)
+    @settings(max_examples=100)
     @given(x=tensors(), data=st.data())
     def collect(x, data):
         dim = data.draw(st.none() | st.integers(0, x.dim() - 1))

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <vector>
 
 // Null unless TSan is linked in.
@@ -23,6 +24,7 @@ namespace emulator {
 namespace {
 
 constexpr size_t kStackBytes = 64 * 1024;
+constexpr int kMaxThreads = 256;
 constexpr size_t kMaxSharedBytes = 48 * 1024;
 constexpr unsigned kSwitchOrdersNothing = 1;
 // TSan tells only 256 threads apart, so those of a block share identities. Their number is a prime,
@@ -92,9 +94,12 @@ void take_turns(std::vector<Thread>& threads) {
 void run_block(Block& state, Place place, int count) {
   block = &state;
   block->scheduler.in_tsan = __tsan_get_current_fiber ? __tsan_get_current_fiber() : nullptr;
-  // A new mapping, of whose earlier users TSan remembers nothing.
-  void* const stacks = mmap(nullptr, count * kStackBytes, PROT_READ | PROT_WRITE,
-                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  // TSan needs a new mapping, of whose earlier users it remembers nothing. Reuse is much quicker.
+  const bool fresh = block->scheduler.in_tsan;
+  thread_local const std::unique_ptr<char[]> reused(new char[kMaxThreads * kStackBytes]);
+  void* const stacks = fresh ? mmap(nullptr, count * kStackBytes, PROT_READ | PROT_WRITE,
+                                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                             : reused.get();
   std::vector<Thread> threads(count);
   for (int i = 0; i < count; ++i) {
     Thread& each = threads[i];
@@ -111,13 +116,14 @@ void run_block(Block& state, Place place, int count) {
   for (int i = 0; i < kIdentities && i < count && __tsan_destroy_fiber; ++i) {
     __tsan_destroy_fiber(threads[i].in_tsan);
   }
-  munmap(stacks, count * kStackBytes);
+  if (fresh) munmap(stacks, count * kStackBytes);
 }
 
 }  // namespace
 
 void launch(const std::function<void()>& kernel, dim3 grid, int threads, size_t shared_bytes) {
-  if (!grid.x || !grid.y || grid.y > 65535 || threads > 1024 || shared_bytes > kMaxSharedBytes) {
+  if (!grid.x || !grid.y || grid.y > 65535 || threads > kMaxThreads ||
+      shared_bytes > kMaxSharedBytes) {
     fail("invalid launch configuration");
   }
   const unsigned count = grid.x * grid.y;

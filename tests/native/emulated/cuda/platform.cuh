@@ -9,8 +9,12 @@
 #include "cuda/kernels.h"
 #include "emulator.h"
 
+#ifdef __SANITIZE_THREAD__
 // GCC's TSan overlooks a struct that is passed to a call, or assigned from one.
 #define __global__ __attribute__((flatten))
+#else
+#define __global__
+#endif
 #define __device__
 #define __grid_constant__
 #define __launch_bounds__(...)
