@@ -119,6 +119,7 @@ def training(device: torch.device) -> None:
 
 
 def main() -> None:
+    transformers.logging.set_verbosity_error()
     device = torch.device(sys.argv[1] if len(sys.argv) > 1 else "cuda")
     if hx.backend(device) == "torch":
         sys.exit(f"There are no native kernels on {device}. `pyhookext doctor` says why.")

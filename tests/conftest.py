@@ -25,15 +25,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
 
-_MISSING_EXTRA = re.compile(r"No module named '(lightning|wandb|tensorboard|accelerate|playwright)")
+_MISSING_MODULE = re.compile(r"No module named '(\w+)'")
+_NOT_OPTIONAL = ("numpy", "rich", "safetensors")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     """A file that needs an optional library must not keep the GPU tests from running."""
     report = yield
-    missing = report.failed and _MISSING_EXTRA.search(str(report.longrepr))
-    if missing and os.environ.get("PYHOOKEXT_REQUIRE_TOOLS") != "1":
+    missing = report.failed and _MISSING_MODULE.search(str(report.longrepr))
+    optional = missing and missing[1] not in _NOT_OPTIONAL
+    if optional and os.environ.get("PYHOOKEXT_REQUIRE_TOOLS") != "1":
         report.outcome = "skipped"
         report.longrepr = (str(collector.path), 0, f"{missing[1]} is not installed")
     return report

@@ -43,7 +43,9 @@ def test_from_git(source, venv):
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
         run("git", *command, cwd=source)
     install(venv, f"git+file://{source}")
-    assert f"cpu        {hx.backend()} (" in run(venv / "pyhookext", "doctor", cwd=venv).stdout
+    diagnosis = run(venv / "pyhookext", "doctor", cwd=venv).stdout
+    assert f"cpu        {hx.backend()} (" in diagnosis
+    assert "no kernels, because PYHOOKEXT_CUDA=0" in diagnosis
 
     shadowed = run(venv / "python", "-m", "pyhookext", "doctor", cwd=source, status=1)
     assert "imported the source folder" in shadowed.stdout

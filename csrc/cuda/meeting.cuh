@@ -14,8 +14,8 @@ namespace hx::cuda {
 // As many records as fit in shared memory beside the largest table.
 constexpr int kMergeSlots = 120;
 
-// Lane 0 gets the sum of its column. Half of the threads need a slot. It ends with a barrier. All
-// threads must call it.
+// Lane 0 gets the sum of its column, by way of a slot for every two threads. All threads must call
+// it, and it ends with a barrier.
 template <class Real>
 __device__ __forceinline__ void add_lanes(Summary<Real>& mine, Seat seat, Summary<Real>* slots) {
   int half = seat.lanes() / 2;
@@ -65,7 +65,7 @@ __device__ inline bool arrives_last(unsigned* ticket, unsigned count) {
   return __syncthreads_or(last);
 }
 
-// Kernels on different streams may change one record. They all must be in one translation unit.
+// Kernels on different streams may change one record. To share these, they share a source file.
 constexpr int kLocks = 4096;
 static __device__ unsigned locks[kLocks];
 
