@@ -81,22 +81,22 @@ def collecting(workload: models.Workload, count: int = 100) -> None:
     row("plain hook that raises, and torch.save", race.ratio("hook", "bare"))
 
 
-def whole_passes(workload: models.Workload) -> None:
-    heading("The same by tools that run whole passes, 2 batches")
+def other_ways(workload: models.Workload) -> None:
+    heading("The same in other ways, 2 batches")
     runners = {
         "bare": bare(workload),
-        "plain hook and torch.save": plain_hook(workload, stopping=False),
+        "plain hook in whole passes, and torch.save": plain_hook(workload, stopping=False),
     }
     if lens := optional("torchlens"):
-        traced = workload.copy()
+        traced, after = workload.copy(), lens.in_module("transformer.h.4")
 
         @torch.no_grad()
         def write(batches: Batches, folder: Path) -> None:
             for number, batch in enumerate(batches):
-                trace = lens.trace(traced, batch, layers_to_save=[LAYER])
+                trace = lens.trace(traced, batch, save=lens.module(LAYER), halt=after)
                 torch.save(trace[LAYER].out, folder / f"{number}.pt")
 
-        runners["torchlens and torch.save"] = in_new_folder(write)
+        runners["torchlens with halt=, and torch.save"] = in_new_folder(write)
     for name in list(runners)[1:]:
         # One after the other, because torchlens wraps torch's functions for good.
         pair = {each: runners[each] for each in ("bare", name)}
@@ -140,8 +140,8 @@ def memory(small: int = 400) -> None:
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", module="torchlens")
+    warnings.filterwarnings("ignore", "TorchLens")
     memory()
     distilgpt2 = models.distilgpt2()
     collecting(distilgpt2)
-    whole_passes(distilgpt2)
+    other_ways(distilgpt2)
