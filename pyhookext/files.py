@@ -1,10 +1,39 @@
-"""Writing a file so that a crash or a full disk leaves the old one whole."""
+"""Files: their errors, and writing so that a crash or a full disk leaves the old one whole."""
 
 import contextlib
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+
+from pyhookext.errors import Error
+from pyhookext.text import printable
+
+
+class FileError(Error, OSError):
+    """The system could not read or write a file."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file or folder is not there."""
+
+
+@contextlib.contextmanager
+def file_errors(action: str, name: object) -> Iterator[None]:
+    """Turn the system's errors into ours, with their `errno`."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        reason = error.strerror or str(error)
+        advice = "Check the path." if missing else "Check the path, its permissions and the disk."
+        ours = (MissingFileError if missing else FileError)(
+            printable(f"Cannot {action} {name}: {reason}. {advice}")
+        )
+        ours.errno = error.errno
+        raise ours from error
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 import sys
 import unicodedata
+from collections.abc import Collection
+from itertools import islice
 
 
 def printable(text: str) -> str:
@@ -23,3 +25,12 @@ def stdout_can_show(text: str) -> bool:
     except (UnicodeEncodeError, LookupError):
         return False
     return True
+
+
+def listed(names: Collection[object], most: int = 8) -> str:
+    shown = ", ".join(repr(str(name)[:200]) for name in islice(names, most))
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyhookext.checkpoints.errors import ChoiceError, FileError, counted, listed
+from pyhookext.checkpoints.errors import ChoiceError
 from pyhookext.checkpoints.formats.contents import Destination
 from pyhookext.checkpoints.keys import renamed_state
 from pyhookext.checkpoints.portable import Packer
@@ -20,6 +20,8 @@ from pyhookext.checkpoints.weights import Key, key_text
 from pyhookext.checkpoints.writing import write
 from pyhookext.devices.sizes import byte_text, bytes_of
 from pyhookext.errors import InvalidValueError
+from pyhookext.files import FileError
+from pyhookext.text import counted, listed
 from pyhookext.torch_internals.serialization import METADATA
 
 _LONG_WORK_BYTES = 2**25

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from pyhookext.checkpoints.errors import counted
 from pyhookext.checkpoints.formats.contents import Destination
 from pyhookext.checkpoints.keys import WRAPPERS
 from pyhookext.checkpoints.placeholders import kind_of
@@ -14,7 +13,7 @@ from pyhookext.checkpoints.reading import open_source
 from pyhookext.checkpoints.report import by_prefix
 from pyhookext.checkpoints.weights import Key, Weights, key_text
 from pyhookext.devices.sizes import byte_text, bytes_of
-from pyhookext.text import printable
+from pyhookext.text import counted, printable
 
 _MOST_LINES = 12
 

@@ -6,7 +6,8 @@ from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from pyhookext.checkpoints.errors import MismatchError, listed
+from pyhookext.checkpoints.errors import MismatchError
+from pyhookext.text import listed
 from pyhookext.torch_internals import WRAPPED_ATTRIBUTES
 from pyhookext.torch_internals.serialization import ASSIGN, HIDDEN_ATTRIBUTES, METADATA
 from pyhookext.wrappers import join

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from pyhookext.checkpoints import undoing
-from pyhookext.checkpoints.errors import MismatchError, listed
+from pyhookext.checkpoints.errors import MismatchError
 from pyhookext.checkpoints.formats.contents import Contents, Destination
 from pyhookext.checkpoints.formats.single import blaming
 from pyhookext.checkpoints.formats.sources import Source
@@ -24,7 +24,7 @@ from pyhookext.checkpoints.sharing import owned
 from pyhookext.checkpoints.weights import Key, Survey
 from pyhookext.devices.resolving import DeviceLike, resolve_device
 from pyhookext.devices.sizes import bytes_of
-from pyhookext.text import printable
+from pyhookext.text import listed, printable
 from pyhookext.torch_internals.serialization import EXTRA_STATE, tensor_slots, writes_to
 from pyhookext.wrappers import join, unwrap
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from pyhookext.checkpoints.errors import MismatchError, counted, listed
+from pyhookext.checkpoints.errors import MismatchError
 from pyhookext.checkpoints.keys import (
     ancestors,
     below,
@@ -19,6 +19,7 @@ from pyhookext.checkpoints.keys import (
 )
 from pyhookext.checkpoints.weights import Weights
 from pyhookext.errors import InvalidTypeError, type_name
+from pyhookext.text import counted, listed
 from pyhookext.wrappers import join
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None

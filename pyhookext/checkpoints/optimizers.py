@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from pyhookext.checkpoints.errors import ChoiceError, MismatchError, listed
+from pyhookext.checkpoints.errors import ChoiceError, MismatchError
 from pyhookext.checkpoints.matching import shapes_agree
 from pyhookext.checkpoints.planning import Plan
 from pyhookext.checkpoints.ranks import laid_out_like
@@ -16,6 +16,7 @@ from pyhookext.checkpoints.sharing import owned
 from pyhookext.checkpoints.weights import Survey, key_text
 from pyhookext.devices.moving import is_counter
 from pyhookext.errors import InvalidTypeError, UnsupportedError, type_name
+from pyhookext.text import listed
 from pyhookext.torch_internals.serialization import is_fsdp1
 
 # How an optimizer runs is the live one's business: `capturable` from a GPU fails on a CPU.

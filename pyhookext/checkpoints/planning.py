@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyhookext.checkpoints.errors import MismatchError, counted, listed
+from pyhookext.checkpoints.errors import MismatchError
 from pyhookext.checkpoints.keys import (
     ancestors,
     below,
@@ -25,6 +25,7 @@ from pyhookext.checkpoints.matching import Match, Rename, match, shapes_agree
 from pyhookext.checkpoints.placeholders import Placeholder, kind_of
 from pyhookext.checkpoints.sharing import identity, is_plain, ties
 from pyhookext.checkpoints.weights import Key, Survey, Weights, together
+from pyhookext.text import counted, listed
 from pyhookext.torch_internals.serialization import (
     EXTRA_STATE,
     METADATA,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyhookext.checkpoints.errors import FileError
+from pyhookext.files import FileError
 from pyhookext.torch_internals.serialization import default_store, is_dtensor, is_fsdp1
 
 # How long a rank waits for the first to begin the same file, before it writes the file itself.

@@ -4,12 +4,12 @@ import dataclasses
 from collections import OrderedDict
 from typing import Any
 
-from pyhookext.checkpoints.errors import counted, listed
 from pyhookext.checkpoints.formats.contents import Contents, Destination, MapLocation
 from pyhookext.checkpoints.formats.single import blaming
 from pyhookext.checkpoints.formats.sources import Source, read_source, source_name
 from pyhookext.checkpoints.keys import renamed_state
 from pyhookext.checkpoints.weights import Key, Survey, key_text
+from pyhookext.text import counted, listed
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

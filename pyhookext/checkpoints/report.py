@@ -5,9 +5,9 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from pyhookext.checkpoints.errors import MismatchError, counted, listed
+from pyhookext.checkpoints.errors import MismatchError
 from pyhookext.checkpoints.keys import canonical, leaf
-from pyhookext.text import printable
+from pyhookext.text import counted, listed, printable
 
 _LINES = 6
 _SUGGESTIONS = 3

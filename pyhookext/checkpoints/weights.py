@@ -10,12 +10,13 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.errors import ChoiceError, FormatError, listed
+from pyhookext.checkpoints.errors import ChoiceError, FormatError
 from pyhookext.checkpoints.formats.contents import MARK, check_mark
 from pyhookext.checkpoints.keys import below, leaf, renamed_state, without_wrappers
 from pyhookext.checkpoints.modules import Flattener, is_module, is_scripted
 from pyhookext.checkpoints.placeholders import Placeholder, attributes, kind_of
 from pyhookext.errors import InvalidTypeError, type_name
+from pyhookext.text import listed
 from pyhookext.torch_internals.serialization import EXTRA_STATE, METADATA
 from pyhookext.wrappers import join
 

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyhookext.checkpoints.errors import file_errors, listed
 from pyhookext.checkpoints.formats.contents import MARK, VERSION
 from pyhookext.checkpoints.formats.safetensors_files import write_safetensors
 from pyhookext.checkpoints.sharing import is_plain
 from pyhookext.errors import InvalidValueError
-from pyhookext.files import replacing
+from pyhookext.files import file_errors, replacing
+from pyhookext.text import listed
 from pyhookext.torch_internals.serialization import METADATA
 
 _USE_TORCH = "Save to a '.pt' file instead."

@@ -11,7 +11,7 @@ from typing import Any, TextIO, TypeAlias
 from torch import Tensor
 
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
-from pyhookext.files import replacing
+from pyhookext.files import file_errors, replacing
 from pyhookext.reports import page, plain
 from pyhookext.reports.contents import FIGURES, Contents, Row
 from pyhookext.reports.findings.finding import Finding
@@ -35,9 +35,13 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
 
 def save(contents: Contents, findings: Sequence[Finding], path: str | os.PathLike[str]) -> None:
     target = checked_path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        _WRITERS[target.suffix.lower()](contents, findings, file)
+    with file_errors("write", target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            replacing(target) as temporary,
+            temporary.open("w", encoding="utf-8", newline="") as file,
+        ):
+            _WRITERS[target.suffix.lower()](contents, findings, file)
 
 
 def _write_page(contents: Contents, findings: Sequence[Finding], file: TextIO) -> None:

@@ -14,7 +14,7 @@ import time
 import torch
 from torch import Tensor
 
-from pyhookext.checkpoints.errors import file_errors
+from pyhookext.files import file_errors
 from pyhookext.hooks.sites import Site
 from pyhookext.kernels.accumulate import Extras, accumulator
 from pyhookext.kernels.binning import Bins, LogBins

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
-from pyhookext.checkpoints.errors import listed
 from pyhookext.errors import InvalidTypeError, InvalidValueError, Notice, type_name
 from pyhookext.hooks.tensors import tensors_in
 from pyhookext.statistics.masks import as_bool_mask
 from pyhookext.store.fingerprints import fingerprint
 from pyhookext.store.manifest import Place
+from pyhookext.text import listed
 from pyhookext.wrappers import unwrap
 
 # A key of the batch, or a function of it.

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from pyhookext.checkpoints.errors import FileError, counted, file_errors, listed
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
+from pyhookext.files import FileError, file_errors
 from pyhookext.store.manifest import MANIFEST, Manifest, Place, Recipe, read_manifest
+from pyhookext.text import counted, listed
 
 _RANK_FOLDER = re.compile(r"rank-\d{5,}")
 _LOCK = "lock"

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pyhookext.checkpoints.errors import file_errors
 from pyhookext.errors import Error, InvalidValueError, type_name
-from pyhookext.files import replacing
+from pyhookext.files import file_errors, replacing
 from pyhookext.hooks.sites import Site
 
 FORMAT, VERSION = "pyhookext.store", 1

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from pyhookext.buffers.gathering import AmbiguousError
-from pyhookext.checkpoints.errors import MissingFileError, listed
 from pyhookext.errors import NoDataError, Notice, suggestion
+from pyhookext.files import MissingFileError
 from pyhookext.hooks.sites import Site
 from pyhookext.statistics.stats import Stats
 from pyhookext.store.folder import as_folder, read_manifests
 from pyhookext.store.manifest import Manifest
 from pyhookext.store.rows import Maps, Rows
 from pyhookext.store.shards import Location
+from pyhookext.text import listed
 
 
 class _Catalogue:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyhookext.checkpoints.errors import MissingFileError, file_errors
 from pyhookext.checkpoints.formats.safetensors_files import write_safetensors
-from pyhookext.files import replacing
+from pyhookext.files import MissingFileError, file_errors, replacing
 from pyhookext.kernels.binning import LogBins
 from pyhookext.kernels.state import State
 from pyhookext.store.fingerprints import host_bytes, row_salts, row_sums, short_digest

@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from pyhookext.checkpoints.errors import counted
 from pyhookext.errors import InvalidValueError, Notice
 from pyhookext.store.cutting import Cutter, Piece
 from pyhookext.store.drafts import Draft
@@ -18,6 +17,7 @@ from pyhookext.store.folder import ELSEWHERE
 from pyhookext.store.manifest import Manifest, Shard, Stream
 from pyhookext.store.running import Runner
 from pyhookext.store.shards import is_in_place
+from pyhookext.text import counted
 
 # The most work that a kill can cost, where a shard is slow to fill.
 _SECONDS_PER_SHARD = 60.0

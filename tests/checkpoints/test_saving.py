@@ -128,6 +128,7 @@ def test_full_disk(name, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limit)
     assert isinstance(caught.value, hx.Error)
+    assert caught.value.errno == errno.EFBIG
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -83,4 +84,5 @@ def write_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], p
     try:
         library.serialize_file(described, str(path), metadata=metadata)
     except library.SafetensorError as error:
-        raise OSError(str(error)) from error
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(code[1]) if code else None, str(error)) from error

@@ -7,9 +7,11 @@ from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.errors import FormatError, MissingFileError, counted, listed
+from pyhookext.checkpoints.errors import FormatError
 from pyhookext.checkpoints.formats.contents import Contents, Destination
 from pyhookext.checkpoints.formats.single import blaming, read_file
+from pyhookext.files import MissingFileError
+from pyhookext.text import counted, listed
 
 
 def read_index(path: Path, destination: Destination) -> Contents:

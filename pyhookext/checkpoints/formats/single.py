@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
-from pyhookext.checkpoints.errors import FormatError, file_errors
+from pyhookext.checkpoints.errors import FormatError
 from pyhookext.checkpoints.formats.contents import Contents, Destination
 from pyhookext.checkpoints.formats.safetensors_files import read_safetensors
 from pyhookext.checkpoints.formats.streams import map_file
 from pyhookext.checkpoints.formats.torch_files import read_pickle, read_tar, read_zip
 from pyhookext.errors import Error
+from pyhookext.files import file_errors
 from pyhookext.text import printable
 
 _AGAIN = "Download or copy it again."

@@ -6,12 +6,14 @@ import re
 from pathlib import Path
 from typing import IO
 
-from pyhookext.checkpoints.errors import FormatError, file_errors, listed
+from pyhookext.checkpoints.errors import FormatError
 from pyhookext.checkpoints.formats.contents import Contents, Destination
 from pyhookext.checkpoints.formats.distributed import METADATA_FILE, read_distributed
 from pyhookext.checkpoints.formats.sharded import read_index
 from pyhookext.checkpoints.formats.single import blaming, read_bytes, read_file
 from pyhookext.errors import InvalidTypeError, type_name
+from pyhookext.files import file_errors
+from pyhookext.text import listed
 
 Source = str | os.PathLike[str] | IO[bytes]
 

@@ -14,12 +14,13 @@ import torch
 from torch import UntypedStorage
 
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.errors import FormatError, listed
+from pyhookext.checkpoints.errors import FormatError
 from pyhookext.checkpoints.formats import tensors
 from pyhookext.checkpoints.formats.contents import Contents, Destination
 from pyhookext.checkpoints.formats.plain import plain
 from pyhookext.checkpoints.formats.streams import Stream
 from pyhookext.checkpoints.formats.unpickling import Unpickler
+from pyhookext.text import listed
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_END, _ZIP64_END = b"PK\x05\x06", b"PK\x06\x06"
