@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 
 def mean_norm_histc(x: Tensor) -> tuple[Tensor, ...]:
@@ -25,11 +26,11 @@ def same_moments(x: Tensor, dims: list[int] | None = None) -> tuple[Tensor, ...]
         x.isneginf().sum(dims),
         (x == 0).sum(dims),
         mean,
-        (x - mean).where(finite, 0).norm(dim=dims, keepdim=True) / (count - 1).sqrt(),
+        vector_norm((x - mean).where(finite, 0), dim=dims, keepdim=True) / (count - 1).sqrt(),
         x.where(finite, math.inf).amin(dims),
         x.where(finite, -math.inf).amax(dims),
         cleaned.abs().sum(dims),
-        cleaned.norm(dim=dims),
+        vector_norm(cleaned, dim=dims),
     )
 
 

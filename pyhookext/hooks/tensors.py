@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # Ends the search in a container that holds itself.
@@ -46,6 +47,9 @@ def _search(
 
 
 def _entries(value: Any) -> list[tuple[Any, Any]]:
+    # Torch 2.11 cannot compile the dataclass check for a constant.
+    if value is None or isinstance(value, (int, float, str, torch.dtype, torch.device)):
+        return []
     if isinstance(value, (tuple, list)):
         return list(enumerate(value))
     if isinstance(value, Mapping):

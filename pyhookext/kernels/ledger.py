@@ -110,9 +110,7 @@ class Ledger:
 
     def fetch_words(self, accounts: Sequence[Account]) -> list[list[int]]:
         """Each account's own words, in one small transfer."""
-        words = self._to_host(self._pages).view(-1, account.WORDS)
-        pages = words.split([len(page) for page in self._pages])
-        rows = [page.tolist() for page in pages]
+        rows = [page.tolist() for page in self._to_host(self._pages)]
         return [rows[each.page][each.row] for each in accounts]
 
     def fetch(self, accounts: Sequence[Account], running_step: bool = False) -> list[Statement]:
@@ -122,9 +120,8 @@ class Ledger:
         """
         parts = [self._parts(each, running_step) for each in accounts]
         present = [part for each in parts for part in each if part is not None]
-        flat = self._to_host(present)
-        pieces = iter(flat.split([part.numel() for part in present]))
-        hosts = [[x if x is None else next(pieces).view(x.shape) for x in each] for each in parts]
+        pieces = iter(self._to_host(present))
+        hosts = [[x if x is None else next(pieces) for x in each] for each in parts]
 
         words = torch.stack([each[0] for each in hosts])  # type: ignore[misc]
         totals = moments.as_float64(words[:, account.RUNNING], self._real)
@@ -136,15 +133,19 @@ class Ledger:
             hosts, words.tolist(), totals, strict=True
         ):
             widened = None if channels is None else moments.as_float64(channels, self._real)
-            state = State(total, counters, self._binning, torch.float64, widened)
+            state = State(total.clone(), counters, self._binning, torch.float64, widened)
             entries = self._oldest_first(history, own[account.ENTRIES])
             statements.append(Statement(state, entries, onsets_of(own, running_step)))
         return statements
 
-    def _to_host(self, parts: list[Tensor]) -> Tensor:
-        with self._streams.exclusive():
-            flat = torch.cat([part.flatten() for part in parts])
-        return flat.cpu()
+    def _to_host(self, parts: list[Tensor]) -> list[Tensor]:
+        """Each copy has memory of its own, so that keeping or pickling one does not take all."""
+        if self.device.type != "cpu":
+            with self._streams.exclusive():
+                flat = torch.cat([part.flatten() for part in parts])
+            pieces = flat.cpu().split([part.numel() for part in parts])
+            parts = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+        return [part.clone() for part in parts]
 
     def _parts(self, source: Account, running_step: bool) -> list[Tensor | None]:
         if running_step:

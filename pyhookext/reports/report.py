@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +14,7 @@ from pyhookext.reports.contents import PERIOD, Contents
 from pyhookext.reports.findings import find
 from pyhookext.reports.findings.finding import Finding
 from pyhookext.reports.nonfinite import NonFinite
-from pyhookext.reports.snapshot import SiteRecord, Snapshot
+from pyhookext.reports.snapshot import Snapshot
 from pyhookext.statistics.stats import Stats
 
 
@@ -78,9 +77,7 @@ class Report(StatsMapping):
         saving.save(self._contents, self.findings, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The records are views of one transfer, and pickle would write all of it for each view.
-        records = {site: _compact(each) for site, each in self._snapshot.records.items()}
-        return Report, (self._sites, replace(self._snapshot, records=records))
+        return Report, (self._sites, self._snapshot)
 
     def __str__(self) -> str:
         return table.render(self._contents, self.findings)
@@ -89,14 +86,3 @@ class Report(StatsMapping):
 
     def _repr_html_(self) -> str:
         return page.framed(self._contents, self.findings)
-
-
-def _compact(record: SiteRecord) -> SiteRecord:
-    statement = record.statement
-    copies: dict[str, Any] = {
-        key: value.clone()
-        for key, value in vars(statement.state).items()
-        if isinstance(value, Tensor)
-    }
-    state, history = replace(statement.state, **copies), statement.history.clone()
-    return replace(record, statement=replace(statement, state=state, history=history))

@@ -7,6 +7,7 @@ from torch import nn
 
 import pyhookext as hx
 from tests.reference import assert_figures, assert_stats, values_of
+from tests.replicas import HARDWARE
 from tests.support import Apply, mlp
 
 PARAMETER_ATS = ("param", "param_grad", "param_update")
@@ -56,26 +57,27 @@ def test_sites_that_come_late_or_skip_steps(backend):
         assert_history(mon.history(f"tap{late}"), {step: [x + step] for step in steps})
 
 
-def test_one_op_per_step_and_one_transfer_per_report():
+@pytest.mark.parametrize("device", HARDWARE)
+def test_one_op_per_step_and_one_transfer_per_report(device):
     model = nn.Sequential(*(nn.Identity() for _ in range(50)))
     mon = hx.watch(model)
     for n in range(100):
-        mon.tap(str(-n - 1), model(torch.ones(1)))
+        mon.tap(str(-n - 1), model(torch.ones(1, device=device)))
     mon.step()
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         mon.step()
-    assert [each.name for each in profile.events()] == ["pyhookext::end_step"]
+    assert [each.name for each in profile.events() if "::" in each.name] == ["pyhookext::end_step"]
 
     class Transfers(torch.overrides.TorchFunctionMode):
         count = 0
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            self.count += function is torch.Tensor.cpu
+            self.count += function is torch.Tensor.cpu and not args[0].is_cpu
             return function(*args, **(kwargs or {}))
 
     with Transfers() as transfers:
         assert len(mon.report()) == 150
-    assert transfers.count == 1
+    assert transfers.count == (device == "cuda")
 
 
 class Tied(nn.Module):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from pyhookext.reports.contents import Row
+from pyhookext.text import counted
 
 Severity: TypeAlias = Literal["error", "warning", "note"]
 
@@ -42,7 +43,3 @@ def found(
 
 def subject(name: str, at: str) -> str:
     return f"The {at} of {repr(name) if name else 'the model'}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
