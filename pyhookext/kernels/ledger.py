@@ -140,12 +140,12 @@ class Ledger:
 
     def _to_host(self, parts: list[Tensor]) -> list[Tensor]:
         """Each copy has memory of its own, so that keeping or pickling one does not take all."""
-        if self.device.type != "cpu":
-            with self._streams.exclusive():
-                flat = torch.cat([part.flatten() for part in parts])
-            pieces = flat.cpu().split([part.numel() for part in parts])
-            parts = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
-        return [part.clone() for part in parts]
+        with self._streams.exclusive():
+            if self.device.type == "cpu":
+                return [part.clone() for part in parts]
+            flat = torch.cat([part.flatten() for part in parts])
+        pieces = flat.cpu().split([part.numel() for part in parts])
+        return [piece.view(part.shape).clone() for piece, part in zip(pieces, parts, strict=True)]
 
     def _parts(self, source: Account, running_step: bool) -> list[Tensor | None]:
         if running_step:
