@@ -51,7 +51,11 @@ def assert_figures(found, values):
             tolerance = {"rel": 0, "abs": 1e-6 * expected["rms"] + 5e-324}
         else:
             tolerance = {"rel": 1e-5, "abs": 1e-322}
-        assert found(name) == pytest.approx(value, nan_ok=True, **tolerance), name
+        assert found(name) == pytest.approx(value, nan_ok=True, **tolerance), (
+            name,
+            found(name),
+            value,
+        )
 
 
 def assert_histogram(histogram, values, bins=None):

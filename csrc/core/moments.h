@@ -33,19 +33,21 @@ HX_HOST_DEVICE Moments merged(const Moments& a, const Moments& b) {
   both.neginf = a.neginf + b.neginf;
   if (a.finite == 0 || b.finite == 0) return both;
 
-  const double share_a = static_cast<double>(a.finite) / static_cast<double>(both.finite);
-  const double share_b = static_cast<double>(b.finite) / static_cast<double>(both.finite);
+  const double each = 1 / static_cast<double>(both.finite);
+  const double share_a = static_cast<double>(a.finite) * each;
+  const double share_b = static_cast<double>(b.finite) * each;
   const double half_gap = 0.5 * b.mean - 0.5 * a.mean;
   both.mean = a.mean + share_b * half_gap + share_b * half_gap;
 
-  const double scale = greater(greater(a.spread, b.spread), fabs(half_gap));
-  if (scale > 0) {
-    const double within_a = a.spread / scale;
-    const double within_b = b.spread / scale;
-    const double between = 2 * (half_gap / scale);
-    both.spread = scale * sqrt(share_a * within_a * within_a + share_b * within_b * within_b +
-                               share_a * share_b * between * between);
-  }
+  // Powers of two, so that scaling is exact and needs no division.
+  const double largest = greater(greater(a.spread, b.spread), fabs(half_gap));
+  const double scale = largest > 0x1p400 ? 0x1p-600 : largest < 0x1p-400 ? 0x1p600 : 1;
+  const double unit = largest > 0x1p400 ? 0x1p600 : largest < 0x1p-400 ? 0x1p-600 : 1;
+  const double within_a = a.spread * scale;
+  const double within_b = b.spread * scale;
+  const double between = 2 * (half_gap * scale);
+  both.spread = unit * sqrt(share_a * within_a * within_a + share_b * within_b * within_b +
+                            share_a * share_b * between * between);
   both.l1 = a.l1 + b.l1;
   both.min = lesser(a.min, b.min);
   both.max = greater(a.max, b.max);

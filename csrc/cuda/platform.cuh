@@ -34,6 +34,10 @@ __device__ __forceinline__ T& shared_memory() {
   return *reinterpret_cast<T*>(memory);
 }
 
+__device__ __forceinline__ void prefetch(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ float widen(Float16 half) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half.bits));

@@ -107,6 +107,9 @@ struct DenseReader {
     uint4 vectors[kVectors];
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) vectors[i] = load<uint4>(mine + i * kThreads * kVectorBytes);
+    // With 16-bit values, a step's own loads are too few to keep memory busy while it computes.
+    const int64_t ahead = first + (int64_t{gridDim.y} * kThreads + threadIdx.x) * kBatch;
+    if (kBytes == 2 && ahead < count) prefetch(data + ahead * kBytes);
     unpack(dtype, vectors, values);
   }
 

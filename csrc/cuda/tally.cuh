@@ -11,36 +11,41 @@
 
 namespace hx::cuda {
 
-// The table of a logarithmic histogram has a half for each sign. In each, the centre bin has a slot
-// for every thread of a warp, so that zeros do not queue at one.
+// The table of a logarithmic histogram has the two signs side by side. The centre bin has a pair of
+// slots for every thread of a warp, so that zeros do not queue at one.
 constexpr int kWarp = 32;
-constexpr int kSlotsPerSign = kWarp + kCentreBin;
-constexpr int kTableSlots = 2 * kSlotsPerSign;
+constexpr int kTableSlots = 2 * (kWarp + kCentreBin);
 
-// Free of branches, and with `kFine` right only for zeros and the fine bins.
-template <bool kFine = false>
 __device__ __forceinline__ int log_slot(int key) {
   static_assert(kWarp <= kKeysPerOctave, "only the centre bin's keys may be smaller than a warp");
   const int magnitude = key & (kKeySign - 1), place_in_warp = threadIdx.x % kWarp;
-  const int distance = kFine ? greater(fine_distance(magnitude), -place_in_warp)
-                             : lesser(log_distance(magnitude), magnitude - place_in_warp);
-  return key / kKeySign * kSlotsPerSign + kWarp - 1 + distance;
+  const int distance = lesser(log_distance(magnitude), magnitude - place_in_warp);
+  return 2 * (kWarp - 1 + distance) + key / kKeySign;
+}
+
+// The same for a zero or a value in the fine bins, in three of the scarce integer instructions.
+__device__ __forceinline__ int fine_log_slot(float value) {
+  const int key_of_zero = -fine_distance(0) - static_cast<int>(threadIdx.x % kWarp);
+  const float magnitude = fmax(fabs(value), bit_cast<float>(key_of_zero << kKeyShift));
+  return __funnelshift_l(bit_cast<uint32_t>(value), key_of(magnitude), 1) +
+         2 * (kWarp - 1 + fine_distance(0));
 }
 
 template <int kCount>
-__device__ __forceinline__ bool all_zero_or_fine(const float (&values)[kCount], float largest) {
-  // Doubling drops the sign, and subtracting 1 turns a zero into the greatest number.
-  uint32_t least = UINT32_MAX;
+__device__ __forceinline__ bool all_zero_or_fine(const float (&values)[kCount],
+                                                 const Summary<float>& batch) {
+  // A value below the fine bins adds less than a half, and all but the smallest of the others 1.
+  static_assert(kFirstFineExponent == 127 - 64);
+  float large[2] = {};
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) least = lesser(least, bit_cast<uint32_t>(values[i]) * 2 - 1);
-  return least >= uint32_t{kFirstFineExponent} << 24 &&
-         key_of(largest) < kEndFineExponent * kKeysPerOctave;
+  for (int i = 0; i < kCount; ++i) large[i % 2] += __saturatef(fabs(values[i]) * 0x1p63f);
+  return large[0] + large[1] > static_cast<float>(batch.finite - batch.zeros) - 0.25f &&
+         key_of(fmax(-batch.min, batch.max)) < kEndFineExponent * kKeysPerOctave;
 }
 
 __device__ inline int bin_of_log_slot(int slot) {
-  const bool negative = slot >= kSlotsPerSign;
-  const int distance = greater(slot - negative * kSlotsPerSign - (kWarp - 1), 0);
-  return negative ? kCentreBin - distance : kCentreBin + distance;
+  const int distance = greater(slot / 2 - (kWarp - 1), 0);
+  return slot % 2 ? kCentreBin - distance : kCentreBin + distance;
 }
 
 // Finds an equal-width bin without float64, unless the value is too near an edge to be sure.
@@ -113,10 +118,7 @@ struct Tally {
     if (batch.min == batch.max) {
       add_to_slot(table, log ? log_slot(key_of(batch.min)) : linear_bin(batch.min), batch.finite);
     } else if (log) {
-      // Finding slots is what limits the speed on 16-bit data, so the usual case has its own loop.
-      bool fine = false;
-      if constexpr (sizeof(Real) == 4) fine = all_zero_or_fine(values, fmax(-batch.min, batch.max));
-      fine ? add_log<true>(table, values) : add_log<false>(table, values);
+      add_log(table, values, batch);
       if (batch.finite < kCount) add_to_slot(table, log_slot(0), batch.finite - kCount);
     } else {
       add_nonzero_linear(table, values);
@@ -125,10 +127,19 @@ struct Tally {
   }
 
  private:
-  template <bool kFine, class Real, int kCount>
-  __device__ __forceinline__ void add_log(int* table, const Real (&values)[kCount]) const {
+  template <class Real, int kCount>
+  __device__ __forceinline__ void add_log(int* table, const Real (&values)[kCount],
+                                          const Summary<Real>& batch) const {
+    // Finding slots is what limits the speed on 16-bit data, so the usual case has its own loop.
+    if constexpr (sizeof(Real) == 4) {
+      if (all_zero_or_fine(values, batch)) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) atomicAdd(&table[log_slot<kFine>(key_of(values[i]))], 1);
+        for (int i = 0; i < kCount; ++i) atomicAdd(&table[fine_log_slot(values[i])], 1);
+        return;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) atomicAdd(&table[log_slot(key_of(values[i]))], 1);
   }
 
   template <class Real>

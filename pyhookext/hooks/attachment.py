@@ -153,15 +153,17 @@ class Attachment:
                 sites = [(name + suffix, at) for at in gradient_ats]
                 if mark is None:
                     self._hook_gradient(sites, tensor, call, arguments)
-                else:
-                    self._expect_compiled_gradient(sites, tensor, call, mark)
+                elif compiled_calls.expect((id(self), name + suffix, mark), tensor, call):
+                    self._hook_tensor(sites, tensor, call, None)
             recomputation.remember((id(self), name, side), call)
         return None
 
     def observe_compiled_gradient(
         self, name: str, side: str, suffix: str, gradient: Tensor, mark: int
     ) -> None:
-        if not self.suspended and (call := compiled_calls.noted((id(self), name + suffix, mark))):
+        if not self.suspended and (
+            call := compiled_calls.expected((id(self), name + suffix, mark))
+        ):
             sites = [(name + suffix, at) for at in self._wanted[side][1]]
             _deliver_gradient(weakref.ref(self), sites, call, gradient)
 
@@ -208,17 +210,6 @@ class Attachment:
             self._leaf_hooks.add((sites[0], call.number, call.shard), tensor, deliver)
             return False
         return gradients.hook_result(tensor, deliver, arguments and tensors_in(*arguments))
-
-    def _expect_compiled_gradient(
-        self, sites: list[Site], tensor: Tensor, call: Call, mark: int
-    ) -> None:
-        key = id(self), sites[0][0], mark
-        if gradients.is_tracked(tensor):
-            # It came from outside, and the graph knows only its own share of the gradient.
-            if compiled_calls.note(key, None):
-                self._hook_tensor(sites, tensor, call, None)
-        elif call is not UNROUTED:
-            compiled_calls.note(key, call)
 
 
 def _is_hidden_forward() -> bool:

@@ -174,6 +174,7 @@ def _register() -> None:
         _library.impl(name, body, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"pyhookext::{name}", lambda *arguments: None, lib=_library)
+        compiler.keep_out_of_cuda_graphs(f"pyhookext::{name}")
         compiler.keep_in_order(getattr(_ops, name).default)
     for function in (_observe_in_graph, _cross_in_graph):
         torch.compiler.allow_in_graph(function)

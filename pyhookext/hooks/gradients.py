@@ -48,13 +48,6 @@ class _LeafHook:
             self._deliver(gradient)
 
 
-def is_tracked(tensor: Tensor) -> bool:
-    """Whether autograd knows it. A view made without gradients claims to, but has no history."""
-    return tensor.requires_grad and (
-        torch_internals.view_base(tensor) is None or tensor.grad_fn is not None
-    )
-
-
 def hook_result(
     tensor: Tensor, deliver: Deliver, inputs: Iterable[Tensor] | None, *, traced: bool = False
 ) -> bool:

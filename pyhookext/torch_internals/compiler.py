@@ -68,6 +68,17 @@ def keep_in_order(op: Any) -> None:
     _register_effectful_op(op, _EffectType.ORDERED)
 
 
+def keep_out_of_cuda_graphs(name: str) -> None:
+    """The tag `cudagraph_unsafe` is not enough: inductor misses it on an op with side effects."""
+    from torch._inductor import config
+
+    entry = config._config.get("custom_should_partition_ops")  # type: ignore[attr-defined]
+    if entry is not None:
+        # The default serves the other threads.
+        entry.default = [*entry.default, name]
+        config.custom_should_partition_ops = sorted({*config.custom_should_partition_ops, name})
+
+
 def is_compiled_node(node: Any) -> bool:
     """Whether this autograd node stands for a whole compiled graph."""
     return type(node).__name__ == "CompiledFunctionBackward"

@@ -52,6 +52,14 @@ T __ldg(const T* address) {
   return *address;
 }
 
+inline void prefetch(const char* address) { *static_cast<const volatile char*>(address); }
+
+inline float __saturatef(float value) { return clamped(value, 0.0f, 1.0f); }
+
+inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, int shift) {
+  return (uint64_t{high} << 32 | low) << shift >> 32;
+}
+
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
