@@ -9,6 +9,8 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' 
 demo: build
 	$(BIN)/python examples/demo.py
 
+# Workers share the cores, so their idle threads must not spin.
+test: export OMP_WAIT_POLICY := PASSIVE
 test: build
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 

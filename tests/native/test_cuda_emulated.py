@@ -101,6 +101,9 @@ SMALL_CASES = {
     "whole": lambda command: harness.check_statistics(
         command, [(torch.randn(5 * STEP).relu(), None, None, True)]
     ),
+    "coarse bins": lambda command: harness.check_statistics(
+        command, [(1e-30 * torch.randn(900), None, None, True)]
+    ),
     "equal-width bins": lambda command: harness.check_statistics(
         command, [(torch.randn(900).relu(), None, None, harness.BINS)]
     ),
