@@ -137,3 +137,31 @@ def test_tap_and_changing_shapes():
         loss(torch.randn(batch, 2, 8)).backward()
     assert mon["fc1"].count == mon.at("grad_output")["fc1"].count == 16 * 16
     assert mon.at("grad_output")["doubled"].l1 == mon["doubled"].count == 16 * 4
+
+
+def test_a_backend_that_returns_the_same_tensor_in_every_pass():
+    """CUDA graphs do, so the tensor still has the history of the pass before."""
+    from functorch.compile import make_boxed_func, nop
+    from torch._dynamo.backends.common import aot_autograd
+
+    reused = torch.empty(3)
+
+    def refill(x):
+        reused.data.copy_(x.tanh())
+        return reused
+
+    def reusing(graph, _):
+        (node,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
+        node.target = refill
+        graph.recompile()
+        return make_boxed_func(graph)
+
+    model = nn.Sequential(nn.Tanh())
+    backend = aot_autograd(fw_compiler=reusing, bw_compiler=nop)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    with hx.watch(model) as mon:
+        for _ in range(4):
+            output = compiled(torch.randn(3, requires_grad=True))
+            assert output is reused
+            output.sum().backward()
+    assert mon.at("grad_output")["0"].count == 12
