@@ -21,6 +21,10 @@ class Onsets(NamedTuple):
     nan_or_posinf: Onset | None = None
     neginf: Onset | None = None
 
+    def earliest(self, other: "Onsets") -> "Onsets":
+        pairs = zip(self, other, strict=True)
+        return Onsets(*(min(filter(None, pair), default=None) for pair in pairs))
+
 
 @dataclass(frozen=True, eq=False)
 class Statement:
@@ -31,8 +35,7 @@ class Statement:
     onsets: Onsets
 
     def __add__(self, other: "Statement") -> "Statement":
-        pairs = zip(self.onsets, other.onsets, strict=True)
-        onsets = Onsets(*(min(filter(None, pair), default=None) for pair in pairs))
+        onsets = self.onsets.earliest(other.onsets)
         return Statement(self.state + other.state, _merged(self.history, other.history), onsets)
 
 

@@ -84,7 +84,7 @@ class Reader(StatsReadings):
         running: dict[Site, Onsets] = {}
         for cell, words in _words(self._recorder.cells_of(self._recorder.cells)):
             for onsets, only in ((ever, False), (running, True)):
-                onsets[cell.site] = _earliest(onsets_of(words, only), onsets.get(cell.site))
+                onsets[cell.site] = onsets_of(words, only).earliest(onsets.get(cell.site, Onsets()))
         return first_nonfinite(running if running_step_only else ever, ever)
 
     def _seen(self, sites: Iterable[Site]) -> list[Cell]:
@@ -107,11 +107,6 @@ def _fitting(cell: Cell, state: State) -> State:
 
 def _holds_any(words: list[int]) -> bool:
     return any(words[: moments.COUNTS])
-
-
-def _earliest(first: Onsets, second: Onsets | None) -> Onsets:
-    pairs = zip(first, second or first, strict=True)
-    return Onsets(*(min(filter(None, pair), default=None) for pair in pairs))
 
 
 def _by_ledger(cells: list[Cell]) -> Iterable[tuple[Ledger, list[Cell]]]:
