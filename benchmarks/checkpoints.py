@@ -14,10 +14,10 @@ from torch import nn
 import pyhookext as hx
 from benchmarks.timing import Race, anonymous_bytes, heading, row
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.inspecting import describe
 from pyhookext.checkpoints.matching import match
 from pyhookext.checkpoints.planning import Plan, Target
 from pyhookext.checkpoints.weights import Weights
+from pyhookext.cli.inspect import describe
 
 MIB = 2**20
 

@@ -1,5 +1,6 @@
 """`pyhookext convert`: any checkpoint's weights as a clean CPU file."""
 
+import argparse
 import contextlib
 import os
 import sys
@@ -21,10 +22,37 @@ from pyhookext.checkpoints.writing import write
 from pyhookext.devices.sizes import byte_text, bytes_of
 from pyhookext.errors import InvalidValueError
 from pyhookext.files import FileError
-from pyhookext.text import counted, listed
+from pyhookext.text import counted, listed, printable
 from pyhookext.torch_internals.serialization import METADATA
 
+HELP = "write a checkpoint's weights as a clean CPU file"
+_DTYPES = {
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+    **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
+}
 _LONG_WORK_BYTES = 2**25
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="IN", help="a checkpoint, shard index or folder")
+    parser.add_argument("output", metavar="OUT", help="a .pt or .safetensors file")
+    parser.add_argument("--key", help="which weights to take, where the file has several")
+    parser.add_argument(
+        "--dtype",
+        choices=_DTYPES,
+        metavar="DTYPE",
+        help="cast floating-point tensors to float16, bfloat16, float32 or float64",
+    )
+    parser.add_argument("--force", action="store_true", help="overwrite OUT if it exists")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output, dtype = Path(os.path.expanduser(arguments.output)), _DTYPES.get(arguments.dtype)
+    for line in convert(arguments.input, output, arguments.key, dtype, arguments.force):
+        print(printable(line))
+    return 0
 
 
 def convert(source: str, path: Path, key: Key, dtype: torch.dtype | None, force: bool) -> list[str]:

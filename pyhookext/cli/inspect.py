@@ -1,5 +1,7 @@
 """`pyhookext inspect`: what a checkpoint holds, without reading its tensors."""
 
+import argparse
+import json
 import math
 from collections import Counter
 from typing import Any
@@ -15,7 +17,20 @@ from pyhookext.checkpoints.weights import Key, Weights, key_text
 from pyhookext.devices.sizes import byte_text, bytes_of
 from pyhookext.text import counted, printable
 
+HELP = "show what a checkpoint holds"
 _MOST_LINES = 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a checkpoint, shard index or folder")
+    parser.add_argument("--key", help="which weights to describe, where the file has several")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every key's shape")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    facts = describe(arguments.file, arguments.key)
+    print(json.dumps(facts, indent=2) if arguments.json else as_text(facts))
+    return 0
 
 
 def describe(path: str, key: Key = None) -> dict[str, Any]:
