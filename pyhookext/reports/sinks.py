@@ -23,7 +23,8 @@ _SCALARS = ("count", "zeros", "nan", "posinf", "neginf", "mean", "std", "min", "
 _BARS = 64
 # W&B takes 512, and two are for the tails.
 _MOST_BARS = 510
-_WANDB_AXIS = "hx.step"
+# W&B splits the name of an axis at dots.
+_WANDB_AXIS = "hx_step"
 
 
 def sender_for(to: Any) -> Send | None:

@@ -136,7 +136,8 @@ def test_wandb(wandb, tmp_path, batches):
     with offline_run(wandb, tmp_path) as run:
         send(batches, run)
     rows = wandb_rows(tmp_path)
-    assert [row["hx.step"] for row in rows] == [0, 1, 2]
+    assert [row["hx_step"] for row in rows] == [0, 1, 2]
+    assert {key for row in rows for key in row if "step" in key} == {"_step", "hx_step"}
     assert [row["hx.output/layer/nan"] for row in rows] == [0, 0, 7]
     for x, row in zip(batches[:2], rows, strict=False):
         assert row["hx.output/layer/std"] == pytest.approx(x.std().item())
