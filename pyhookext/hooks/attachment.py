@@ -39,9 +39,29 @@ class Attachment:
         chosen = select(named, layers)
         self.sites, self.sink, self.closed = Sites(named, chosen, ats), sink, False
         self._handles: list[RemovableHandle] = []
+        sink.sites = self.sites
         self._start()
+        self._model = weakref.ref(named[""])
+        self._attach(named, chosen)
 
-        outer = ancestors(named, chosen) if sink.routed else {}
+    def follow_model(self) -> None:
+        """Move the hooks to the modules that bear the chosen names now. Cheap if none changed.
+
+        Give the constructor the user's own `layers`, so that new layers can be matched too.
+        """
+        model = self._model and self._model()
+        if model is None or self.closed:
+            return
+        named = dict(named_layers(model))
+        if any(named.get(name) is not module() for name, module in self._chosen.items()):
+            for handle in self._handles:
+                handle.remove()
+            self._handles = []
+            self._attach(named, {name: named[name] for name in self._chosen if name in named})
+
+    def _attach(self, named: dict[str, nn.Module], chosen: dict[str, nn.Module]) -> None:
+        self._chosen = {name: weakref.ref(module) for name, module in chosen.items()}
+        outer = ancestors(named, chosen) if self.sink.routed else {}
         plan = [
             (EnterHook, outer),
             (InputHook, chosen if "input" in self._sides else {}),
@@ -57,6 +77,7 @@ class Attachment:
             raise
 
     def _start(self) -> None:
+        self._model: weakref.ref[nn.Module] | None = None
         compiled.prepare()
         passes.intercept_data_parallel()
         ats = self.sites.ats

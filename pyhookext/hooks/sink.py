@@ -4,7 +4,7 @@ from torch import Tensor
 
 from pyhookext.errors import InvalidTypeError
 from pyhookext.hooks.passes import Call, Pass
-from pyhookext.hooks.sites import Site
+from pyhookext.hooks.sites import Site, Sites
 
 
 class UnobservableError(InvalidTypeError):
@@ -20,6 +20,8 @@ class Sink:
     keeps_graph = False
     # Whether it would ignore this forward pass. Work that a CUDA graph records is delivered anyway.
     paused = False
+    # Set by the attachment before the first hook goes on, since another thread may run the model.
+    sites: Sites
 
     def record(self, site: Site, tensor: Tensor, call: Call) -> None:
         raise NotImplementedError
