@@ -14,6 +14,10 @@ struct Onset {
   int64_t order_in_running_step;
   int64_t order;
   int64_t step;
+  // The site's counts in that step, which its history may have dropped by the time they are read.
+  int64_t nan;
+  int64_t posinf;
+  int64_t neginf;
 };
 
 // All zeros is a site that has seen nothing, in step 0. pyhookext/kernels/ledger.py mirrors this.
@@ -46,10 +50,9 @@ HX_HOST_DEVICE void note_onset(Onset& onset, int64_t count, int64_t order) {
   if (count && !onset.order_in_running_step) onset.order_in_running_step = order;
 }
 
-HX_HOST_DEVICE void settle_onset(Onset& onset, int64_t step) {
-  if (!onset.order) {
-    onset.order = onset.order_in_running_step;
-    onset.step = step;
+HX_HOST_DEVICE void settle_onset(Onset& onset, int64_t step, const Moments& running) {
+  if (!onset.order && onset.order_in_running_step) {
+    onset = {0, onset.order_in_running_step, step, running.nan, running.posinf, running.neginf};
   }
   onset.order_in_running_step = 0;
 }
@@ -64,9 +67,9 @@ HX_HOST_DEVICE void end_step(const Ledger& ledger, int64_t index, int64_t every)
       ledger.history[index * ledger.length + place] = {account.step, running};
     }
     account.ended = merged(account.ended, running);
+    settle_onset(account.nan_or_posinf, account.step, running);
+    settle_onset(account.neginf, account.step, running);
     account.running = Moments{};
-    settle_onset(account.nan_or_posinf, account.step);
-    settle_onset(account.neginf, account.step);
   }
   account.paused = ++account.step % every;
 }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyhookext.kernels import account, moments
+from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.binning import counter_indices
 from pyhookext.kernels.state import State
 
@@ -40,8 +40,8 @@ def accumulate_in_torch(tensor: Tensor, state: State, order: int, extras: Extras
     if tensor.numel() == 0:
         return
     scale, mask, channels, dim = extras
-    is_account = len(state.words) == account.WORDS
-    kept = state.words[account.PAUSED] == 0 if is_account else state.words.new_ones(()).bool()
+    is_account = len(state.words) == site_state.WORDS
+    kept = state.words[site_state.PAUSED] == 0 if is_account else state.words.new_ones(()).bool()
     if mask is not None:
         kept = kept & mask[(..., *[None] * (tensor.dim() - mask.dim()))]
     kept = kept.expand_as(tensor)
@@ -57,9 +57,9 @@ def accumulate_in_torch(tensor: Tensor, state: State, order: int, extras: Extras
         values = _as_real(chunk.values, scale, state.real)
         added = _moments_of(values.flatten(), chunk.kept.flatten(), repeats)
         with merging:
-            _merge_into(state.words[account.RUNNING], added, state.real)
+            _merge_into(state.words[site_state.RUNNING], added, state.real)
             if is_account:
-                account.note_onsets(state.words, added, counted_order)
+                site_state.note_onsets(state.words, added, counted_order)
             if chunk.channels is not None:
                 rows = [x.movedim(dim, 0).reshape(x.size(dim), -1) for x in (values, chunk.kept)]
                 _merge_into(chunk.channels, _moments_of(rows[0], rows[1], repeats), state.real)

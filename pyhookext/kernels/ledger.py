@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pyhookext.kernels import account, backends, moments, native
+from pyhookext.kernels import backends, moments, native, site_state
 from pyhookext.kernels.accumulate import Accumulator, accumulator
 from pyhookext.kernels.accumulate_in_torch import merging
 from pyhookext.kernels.binning import Binning
@@ -33,7 +33,7 @@ class Ledger:
         """`rows` is the number of accounts expected, and `history` the entries for each."""
         self.device, self._real = device, moments.real_dtype(device)
         self._binning, self._every, self._history_length = binning, every, history
-        self._pages = [zero_words(device, rows, account.WORDS)]
+        self._pages = [zero_words(device, rows, site_state.WORDS)]
         self._streams = StreamOrder.on(device)
         self._streams.adopt(*self._pages)
         # Allocated by the first step, so that a monitor that takes none does not pay for them.
@@ -45,8 +45,8 @@ class Ledger:
         refuse_while_capturing(self.device)
         with self._streams.exclusive():
             if self._next_row == len(self._pages[-1]):
-                page = zero_words(self.device, max(8, len(self._accounts) // 2), account.WORDS)
-                page[:, account.STEP :] = self._pages[0][0, account.STEP :]
+                page = zero_words(self.device, max(8, len(self._accounts) // 2), site_state.WORDS)
+                page[:, site_state.STEP :] = self._pages[0][0, site_state.STEP :]
                 self._streams.adopt(page)
                 self._pages.append(page)
                 self._next_row = 0
@@ -69,14 +69,14 @@ class Ledger:
     def set_step(self, step: int) -> None:
         with self._streams.exclusive():
             for page in self._pages:
-                page[:, account.STEP].fill_(step)
-                page[:, account.PAUSED].fill_(step % self._every)
+                page[:, site_state.STEP].fill_(step)
+                page[:, site_state.PAUSED].fill_(step % self._every)
 
     def end_step(self) -> None:
         for page in self._pages[len(self._histories) :]:
             refuse_while_capturing(self.device)
             with torch.inference_mode(False):
-                shape = (len(page), self._history_length, account.ENTRY_WORDS)
+                shape = (len(page), self._history_length, site_state.ENTRY_WORDS)
                 self._histories.append(page.new_empty(shape))
             self._streams.adopt(self._histories[-1])
         with self._streams.exclusive():
@@ -85,13 +85,13 @@ class Ledger:
                 return
             with merging:
                 for page, history in zip(self._pages, self._histories, strict=True):
-                    account.end_step_in_torch(page, history, self._every)
+                    site_state.end_step_in_torch(page, history, self._every)
 
     def clear(self) -> None:
         """Forget everything but the step."""
         with self._streams.exclusive():
             for page in self._pages:
-                page[:, : account.STEP].zero_()
+                page[:, : site_state.STEP].zero_()
             for each in self._accounts:
                 for words in (each.state.counters, each.channels):
                     if words is not None:
@@ -103,7 +103,7 @@ class Ledger:
             words, counters = source.state.words.clone(), source.state.counters
             return replace(
                 source.state,
-                words=moments.merged_words(words[account.ENDED], words, self._real),
+                words=moments.merged_words(words[site_state.ENDED], words, self._real),
                 counters=None if counters is None else counters.clone(),
                 channels=None if source.channels is None else source.channels.clone(),
             )
@@ -124,9 +124,9 @@ class Ledger:
         hosts = [[x if x is None else next(pieces) for x in each] for each in parts]
 
         words = torch.stack([each[0] for each in hosts])  # type: ignore[misc]
-        totals = moments.as_float64(words[:, account.RUNNING], self._real)
+        totals = moments.as_float64(words[:, site_state.RUNNING], self._real)
         if not running_step:
-            ended = moments.as_float64(words[:, account.ENDED], self._real)
+            ended = moments.as_float64(words[:, site_state.ENDED], self._real)
             totals = moments.merged_words(ended, totals)
         statements = []
         for (_, counters, channels, history), own, total in zip(
@@ -134,7 +134,7 @@ class Ledger:
         ):
             widened = None if channels is None else moments.as_float64(channels, self._real)
             state = State(total.clone(), counters, self._binning, torch.float64, widened)
-            entries = self._oldest_first(history, own[account.ENTRIES])
+            entries = self._oldest_first(history, own[site_state.ENTRIES])
             statements.append(Statement(state, entries, onsets_of(own, running_step)))
         return statements
 
@@ -156,6 +156,6 @@ class Ledger:
 
     def _oldest_first(self, ring: Tensor | None, written: int) -> Tensor:
         if ring is None or not written:
-            return zero_words(torch.device("cpu"), 0, account.ENTRY_WORDS)
+            return zero_words(torch.device("cpu"), 0, site_state.ENTRY_WORDS)
         entries = ring[:written].roll(-written, 0)
         return torch.cat([entries[:, :1], moments.as_float64(entries[:, 1:], self._real)], 1)

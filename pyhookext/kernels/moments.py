@@ -23,6 +23,7 @@ class Moments(NamedTuple):
 
 WORDS = len(Moments._fields)
 COUNTS = Moments._fields.index("mean")
+NONFINITE = slice(Moments._fields.index("nan"), COUNTS)
 
 
 def real_dtype(device: torch.device) -> torch.dtype:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyhookext import torch_internals
-from pyhookext.kernels import account, moments, native
+from pyhookext.kernels import moments, native, site_state
 from pyhookext.kernels.accumulate_in_torch import Extras, accumulate_in_torch
 from pyhookext.kernels.binning import Binning, Bins, LogBins, bins_argument
 from pyhookext.kernels.state import State, zero_words
@@ -84,7 +84,7 @@ def _wrong_answers(device: torch.device) -> Iterator[str]:
     for name, case in _STATISTICS.items():
         x = values.to(case.dtype)
         found = _one_step(x.to(device), case, natively, _end_step_natively)
-        expected = _one_step(x, case, accumulate_in_torch, account.end_step_in_torch)
+        expected = _one_step(x, case, accumulate_in_torch, site_state.end_step_in_torch)
         if not all(map(_agree, found, expected)):
             yield name
     for name, (view, dtype) in _COPIES.items():
@@ -109,17 +109,17 @@ def _one_step(
 ) -> list[Tensor]:
     """Every field of the state afterwards."""
     device, x, dim = values.device, case.view(values), case.channel_dim
-    accounts = zero_words(device, 1, account.WORDS)
+    accounts = zero_words(device, 1, site_state.WORDS)
     counters = zero_words(device, case.binning.n + 2) if case.binning else None
     extras = Extras(torch.full((1,), 0.5, dtype=torch.float32, device=device))
     if dim is not None:
         mask = torch.arange(len(x), device=_HOST) % 3 != 1
         extras = Extras(None, mask.to(device), zero_words(device, x.size(dim), moments.WORDS), dim)
     add(x, State(accounts[0], counters, case.binning), 1, extras)
-    end_step(accounts, zero_words(device, 1, 1, account.ENTRY_WORDS), 2)
+    end_step(accounts, zero_words(device, 1, 1, site_state.ENTRY_WORDS), 2)
 
     words = accounts[0].cpu()
-    fields = [*moments.unpack(words[account.ENDED]), words[account.NAN_OR_POSINF :]]
+    fields = [*moments.unpack(words[site_state.ENDED]), words[site_state.NAN_OR_POSINF :]]
     if extras.channels is not None:
         fields += moments.unpack(extras.channels.cpu())
     return fields if counters is None else [*fields, counters.cpu()]

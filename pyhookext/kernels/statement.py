@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyhookext.kernels import account, moments
+from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.state import State
 
 
@@ -56,6 +56,6 @@ def onsets_of(words: list[int], running_step_only: bool = False) -> Onsets:
         in_running_step, order, step = words[place : place + 3]
         if order and not running_step_only:
             return Onset(step, order)
-        return Onset(words[account.STEP], in_running_step) if in_running_step else None
+        return Onset(words[site_state.STEP], in_running_step) if in_running_step else None
 
-    return Onsets(onset(account.NAN_OR_POSINF), onset(account.NEGINF))
+    return Onsets(onset(site_state.NAN_OR_POSINF), onset(site_state.NEGINF))

@@ -15,6 +15,7 @@ from pyhookext.kernels.binning import Binning
 from pyhookext.monitor import saved_state
 from pyhookext.monitor.parameters import PARAMETER_ATS
 from pyhookext.monitor.saved_state import Saved
+from pyhookext.ranks import rank_and_count
 from pyhookext.reports.snapshot import Records, merged
 
 
@@ -23,11 +24,6 @@ class Merged(NamedTuple):
     step: int
     # Each layer's type. Ranks may hold different layers.
     kinds: dict[str, str]
-
-
-def rank_and_count() -> tuple[int, int]:
-    started = dist.is_available() and dist.is_initialized()
-    return (dist.get_rank(), dist.get_world_size()) if started else (0, 1)
 
 
 def merge_ranks(own: Merged, binning: Binning | None) -> Merged:

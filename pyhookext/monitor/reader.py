@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from pyhookext.hooks.sites import Site
-from pyhookext.kernels import account, moments
+from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.ledger import Ledger
 from pyhookext.kernels.state import State
 from pyhookext.kernels.statement import Onsets, onsets_of
@@ -91,7 +91,9 @@ class Reader(StatsReadings):
         """Asks the device only about cells that a reset has left in doubt."""
         cells = self._recorder.cells_of(sites)
         for cell, words in _words([cell for cell in cells if not cell.seen]):
-            cell.seen |= _holds_any(words[account.RUNNING]) or _holds_any(words[account.ENDED])
+            cell.seen |= _holds_any(words[site_state.RUNNING]) or _holds_any(
+                words[site_state.ENDED]
+            )
         return [cell for cell in cells if cell.seen]
 
     def _trimmed(self, record: SiteRecord) -> SiteRecord:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyhookext.errors import InvalidValueError, type_name
 from pyhookext.hooks.sites import Site
-from pyhookext.kernels import account, moments
+from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.binning import Binning, Bins
 from pyhookext.kernels.state import State
 from pyhookext.kernels.statement import Onset, Onsets, Statement
@@ -96,7 +96,7 @@ def _decode_site(saved: Mapping[str, Any], binning: Binning | None) -> tuple[Sit
         channels=None if channels is None else _rows(channels, moments.WORDS),
     )
     onsets = Onsets(*(each and Onset(*map(_natural, each)) for each in saved["onsets"]))
-    statement = Statement(state, _rows(saved["history"], account.ENTRY_WORDS), onsets)
+    statement = Statement(state, _rows(saved["history"], site_state.ENTRY_WORDS), onsets)
     remarks = frozenset(saved["remarks"]) & set(REMARKS)
     record = SiteRecord(statement, str(saved["dtype"]), remarks, tuple(saved["shard"]))
     return (str(saved["name"]), str(saved["at"])), record

@@ -20,6 +20,7 @@ from pyhookext.monitor.channels import ChannelChooser, ChannelDim
 from pyhookext.monitor.parameters import PARAMETER_ATS, Parameters, owners
 from pyhookext.monitor.reader import Reader
 from pyhookext.monitor.recorder import Recorder, Settings
+from pyhookext.ranks import rank_and_count
 from pyhookext.reports.nonfinite import NonFinite
 from pyhookext.reports.report import Report, StatsMapping
 from pyhookext.reports.sinks import sender_for
@@ -68,7 +69,7 @@ class Monitor(Observer, StatsMapping):
     def report(self, all_ranks: bool = False) -> Report:
         """A frozen copy on the host. With `all_ranks`, every process must call it."""
         records, step, kinds = self._everything(all_ranks)
-        recorder, count = self._recorder, ranks.rank_and_count()[1] if all_ranks else 1
+        recorder, count = self._recorder, rank_and_count()[1] if all_ranks else 1
         scaled = recorder.scaler is not None
         snapshot = Snapshot(records, step, recorder.settings.every, scaled, count)
         return Report(self._sites.frozen(kinds), snapshot)
@@ -80,7 +81,7 @@ class Monitor(Observer, StatsMapping):
     def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
         """What a resumed run needs. With `all_ranks`, every process must call it."""
         records, step, _ = self._everything(all_ranks)
-        saved = saved_state.Saved(records, step, 0 if all_ranks else ranks.rank_and_count()[0])
+        saved = saved_state.Saved(records, step, 0 if all_ranks else rank_and_count()[0])
         return saved_state.encode(saved, self._recorder.settings.binning)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -96,7 +97,7 @@ class Monitor(Observer, StatsMapping):
                 f"{', '.join(others)}. Pass watch the at= that the state was made with."
             )
         self._reader.reset()
-        rank, count = ranks.rank_and_count()
+        rank, count = rank_and_count()
         self._reader.carried = records if saved_by % count == rank else {}
         self._stepper.resume_at(step)
 

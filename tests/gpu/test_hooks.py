@@ -86,7 +86,7 @@ def test_freed_state_is_not_reused_under_a_pending_write(hardware):
             model(x)
     del mon
     gc.collect()
-    sizes = (29, 8_447) * 50  # An account, and a histogram.
+    sizes = (35, 8_447) * 50  # A state, and a histogram.
     successors = [torch.zeros(size, dtype=torch.int64, device=x.device) for size in sizes]
     hardware.synchronize()
     assert not torch.cat(successors).any()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import pyhookext as hx
-from pyhookext.kernels import account, moments
+from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.binning import LogBins, binning_for
 from pyhookext.kernels.state import State
 from pyhookext.kernels.statement import Onset, onsets_of
@@ -110,7 +110,7 @@ def check_steps(command, x, dim):
     real = torch.promote_types(x.dtype, torch.float32)
     seen = [x.to(real) * torch.tensor(scale).double().reciprocal().float() for scale in scales]
     channels = None if dim is None else channels.view(-1, moments.WORDS)
-    total = hx.Stats(State(words[account.ENDED], counters, LogBins(), channels=channels))
+    total = hx.Stats(State(words[site_state.ENDED], counters, LogBins(), channels=channels))
     if dim is None:
         assert_stats(total, *seen[::2] * 2)
     else:
@@ -120,7 +120,7 @@ def check_steps(command, x, dim):
         assert_stats(hx.Stats(State(entry[1:], None, None)), seen[step], seen[step])
     # The NaN of step 0 is put down to the loss scale.
     assert onsets_of(words.tolist()) == (Onset(step=2, order=3) if total.nan else None, None)
-    assert words[account.ENTRIES :].tolist() == [3, 5, 1]
+    assert words[site_state.ENTRIES :].tolist() == [3, 5, 1]
 
 
 def check_hard_inputs(command):
