@@ -66,7 +66,9 @@ def accumulate_in_torch(tensor: Tensor, state: State, order: int, extras: Extras
             if state.binning and state.counters is not None:
                 counted = (values.isfinite() & chunk.kept).flatten()
                 indices = counter_indices(state.binning, values.flatten().where(counted, 0))
-                state.counters.scatter_add_(0, indices, counted * repeats)
+                # Some devices scatter in 32 bits whatever the dtype, which a chunk's counts fit.
+                counts = torch.zeros_like(state.counters).scatter_add_(0, indices, counted.long())
+                state.counters.add_(counts * repeats)
 
 
 def _as_real(values: Tensor, loss_scale: Tensor | None, real: torch.dtype) -> Tensor:

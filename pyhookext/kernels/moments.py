@@ -1,5 +1,6 @@
 """The record of csrc/core/moments.h and its merge, in torch ops that never sync."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -26,9 +27,16 @@ COUNTS = Moments._fields.index("mean")
 NONFINITE = slice(Moments._fields.index("nan"), COUNTS)
 
 
+@functools.cache
 def real_dtype(device: torch.device) -> torch.dtype:
-    """Apple GPUs have no float64, so their records hold a float32 in each 64-bit word."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    """A device without float64, such as Apple's or Intel Arc, holds a float32 in each word."""
+    if device.type not in ("cpu", "cuda"):
+        try:
+            # Some refuse to allocate it, and others only to compute with it.
+            torch.ones(1, dtype=torch.float64, device=device).sqrt()
+        except (TypeError, RuntimeError):
+            return torch.float32
+    return torch.float64
 
 
 def _reals(words: Tensor, real: torch.dtype) -> Tensor:
