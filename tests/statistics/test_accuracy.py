@@ -98,6 +98,15 @@ def test_quantiles(backend, scale):
         torch.testing.assert_close(found, values.double().quantile(levels), rtol=0.016, atol=0)
 
 
+def test_a_quantile_across_zero_is_bounded_by_its_neighbours():
+    levels = torch.linspace(0, 1, 101, dtype=torch.float64)
+    for _ in range(20):
+        x = torch.randn(6, dtype=torch.float64)
+        sides = [x.quantile(levels, interpolation=side).abs() for side in ("lower", "higher")]
+        error = (hx.stats(x).quantile(levels) - x.quantile(levels)).abs()
+        assert (error <= 0.016 * torch.maximum(*sides)).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
 def test_overflow_and_underflow_match_a_real_cast(dtype):
     x = torch.randn(100_000).sign() * 10 ** (24 * torch.rand(100_000) - 14)
