@@ -2,17 +2,20 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from multiprocessing.util import Finalize
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from pyhookext.errors import Error, InvalidTypeError
+from pyhookext.errors import Error, InvalidTypeError, type_name
 from pyhookext.hooks.selection import Layers
+from pyhookext.integrations.optimizers import DeepSpeedScale, stepping_optimizer
 from pyhookext.monitor.ranks import rank_and_count
-from pyhookext.monitor.stepper import checked_optimizer
 from pyhookext.monitor.watch import Monitor, watch
+from pyhookext.reports.report import Report
 from pyhookext.reports.saving import checked_path
 from pyhookext.reports.sinks import warn_without_raising
 
@@ -44,6 +47,10 @@ class CallbackBase:
         self._save_to = None if save_to is None else checked_path(save_to)
         self._monitor: Monitor | None = None
         self._steps_by_hand = False
+        self._rank = 0
+        # Both are set while training runs.
+        self._deepspeed_scale: DeepSpeedScale | None = None
+        self._at_exit: Finalize[None] | None = None
 
     @property
     def monitor(self) -> Monitor:
@@ -61,8 +68,11 @@ class CallbackBase:
         """Only the first rank sends, or every rank would write the same tags."""
         if self._monitor is not None:
             self._monitor.close()
-        optimizer = _sole_plain_optimizer(optimizers)
-        options = {**self._options, "to": to if rank_and_count()[0] == 0 else None}
+        optimizer, self._rank = stepping_optimizer(optimizers), rank_and_count()[0]
+        device = next(model.parameters(), torch.empty(0)).device
+        self._deepspeed_scale = DeepSpeedScale(optimizers, device)
+        scaler = scaler or self._deepspeed_scale.scaler
+        options = {**self._options, "to": to if self._rank == 0 else None}
         self._monitor = watch(model, self._layers, optimizer=optimizer, scaler=scaler, **options)
         self._steps_by_hand = optimizer is None
         if state is not None:
@@ -71,11 +81,15 @@ class CallbackBase:
             except BaseException:
                 self._monitor.close()
                 raise
+        # A process that a trainer has spawned gets no event when it fails, and skips `atexit`.
+        self._at_exit = self._at_exit or Finalize(None, self._fail, exitpriority=0)
 
     def _start_empty_at(self, step: int) -> None:
         self.monitor.load_state_dict({**self.monitor.state_dict(), "step": step})
 
     def _begin_batch(self) -> None:
+        if self._deepspeed_scale:
+            self._deepspeed_scale.update()
         self.monitor.resume()
 
     def _end_batch(self, stepped: bool) -> None:
@@ -84,27 +98,36 @@ class CallbackBase:
             self.monitor.step()
         self.monitor.pause()
 
-    def _finish(self, all_ranks: bool) -> None:
-        self.monitor.close()
-        if self._save_to is None:
+    def _finish(self) -> None:
+        """Training has ended well, on every rank."""
+        self._close()
+        if self._save_to is not None:
+            report = self.monitor.report(all_ranks=True)
+            if self._rank == 0:
+                _save(lambda: report, self._save_to)
+
+    def _fail(self) -> None:
+        """The other ranks may be gone, so each that gets here saves its own figures."""
+        if self._at_exit is None:
             return
-        report = self.monitor.report(all_ranks)
-        if rank_and_count()[0] == 0:
-            try:
-                report.save(self._save_to)
-            except OSError as error:
-                # The trainer may not have saved the model yet.
-                warn_without_raising(
-                    f"The report was not saved ({error}). callback.monitor.report() still has it."
-                )
+        self._close()
+        if (path := self._save_to) is not None:
+            own = path.with_stem(f"{path.stem}.rank{self._rank}") if self._rank else path
+            _save(self.monitor.report, own)
+
+    def _close(self) -> None:
+        if self._at_exit is not None:
+            self._at_exit.cancel()
+        self._at_exit = self._deepspeed_scale = None
+        self.monitor.close()
 
 
-def _sole_plain_optimizer(optimizers: Sequence[Any]) -> torch.optim.Optimizer | None:
-    """None for several, and for one such as DeepSpeed's, whose step is not torch's."""
-    if len(optimizers) != 1:
-        return None
+def _save(report: Callable[[], Report], path: Path) -> None:
+    """Never raises: the trainer has yet to save the model, or has an error of its own to tell."""
     try:
-        optimizer = checked_optimizer(optimizers[0])
-    except InvalidTypeError:
-        return None
-    return None if hasattr(optimizer, "optimizer") else optimizer
+        report().save(path)
+    except Exception as error:
+        warn_without_raising(
+            f"The report was not saved ({type_name(error)}: {error}). "
+            "callback.monitor.report() still has it."
+        )

@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from pyhookext.integrations.base import CallbackBase
+from pyhookext.monitor.ranks import rank_and_count
+from pyhookext.reports.sinks import warn_without_raising
 
 __all__ = ["WatchCallback"]
 
@@ -21,6 +23,7 @@ def _callback_base() -> type:
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.trainer.states import TrainerState
 else:
     Callback = _callback_base()
 
@@ -36,7 +39,7 @@ class WatchCallback(CallbackBase, Callback):
     """
 
     _loaded: dict[str, Any] | None = None
-    _fitting = False
+    _trainer_state: TrainerState | None = None
     _step_before = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -49,7 +52,7 @@ class WatchCallback(CallbackBase, Callback):
         self._start(pl_module, trainer.optimizers, scaler, sink, state)
         if state is None:
             self._start_empty_at(trainer.global_step // max(len(trainer.optimizers), 1))
-        self._fitting = True
+        self._trainer_state = trainer.state
         # A resumed run may validate first.
         self._end_batch(stepped=False)
 
@@ -61,19 +64,22 @@ class WatchCallback(CallbackBase, Callback):
         self._end_batch(stepped=trainer.global_step != self._step_before)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fitting = False
-        self._finish(all_ranks=True)
+        self._finish()
 
     def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """The other ranks may be gone, so each keeps to its own figures."""
-        if self._fitting:
-            self._fitting = False
-            self._finish(all_ranks=False)
+        self._fail()
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None or self._monitor is None:
             return self._loaded or {}
-        return self._monitor.state_dict(all_ranks=True)
+        # A rank that has failed saves alone, while the others wait in a collective of their own.
+        alone = self._trainer_state is not None and self._trainer_state.status == "interrupted"
+        if alone and self._rank == 0 and rank_and_count()[1] > 1:
+            warn_without_raising(
+                "Training was interrupted, so this checkpoint holds the monitor's figures from the "
+                "first rank only."
+            )
+        return self._monitor.state_dict(all_ranks=not alone)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Lightning calls this before there is an optimizer to watch."""

@@ -1,15 +1,18 @@
 """`hx.watch` for the Transformers `Trainer`."""
 
+import functools
 import warnings
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from pyhookext.errors import InvalidValueError, Notice, type_name
 from pyhookext.files import replacing
+from pyhookext.hooks.selection import Layers
 from pyhookext.integrations.base import CallbackBase
 
 __all__ = ["WatchCallback"]
@@ -24,6 +27,12 @@ class WatchCallback(CallbackBase, TrainerCallback):
     Trainer(model, args, train_dataset=data, callbacks=[callback]).train()
     print(callback.monitor.report())
     """
+
+    def __init__(
+        self, layers: Layers = None, *, save_to: str | PathLike[str] | None = None, **options: Any
+    ) -> None:
+        super().__init__(layers, save_to=save_to, **options)
+        _tell_callbacks_of_failures()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
@@ -55,7 +64,25 @@ class WatchCallback(CallbackBase, TrainerCallback):
                 torch.save(saved, temporary)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._finish(all_ranks=True)
+        self._finish()
+
+
+@functools.cache
+def _tell_callbacks_of_failures() -> None:
+    """The Trainer has no event for a failure, and hands its callbacks no reference to itself."""
+    train = Trainer.train
+
+    @functools.wraps(train)
+    def train_and_tell(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(trainer, *args, **kwargs)
+        except BaseException:
+            for callback in trainer.callback_handler.callbacks:
+                if isinstance(callback, WatchCallback):
+                    callback._fail()
+            raise
+
+    Trainer.train = train_and_tell  # type: ignore[method-assign, assignment]
 
 
 def _checkpoint(args: TrainingArguments, step: int) -> Path:

@@ -1,11 +1,14 @@
 import json
+import os
 
 import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -55,7 +58,7 @@ class TwoOptimizers(Regression):
 def trainer(callback, kind=Trainer, **options):
     switches = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     defaults = {**dict.fromkeys(switches, False), "accelerator": "cpu", "max_epochs": 1}
-    return kind(callbacks=[callback], **{**defaults, **options})
+    return kind(**{**defaults, "callbacks": [callback], **options})
 
 
 def batches(count=4):
@@ -126,6 +129,58 @@ def test_several_optimizers_make_one_step():
     assert_stats(callback.monitor["fc"], *module.outputs)
 
 
+class ZeroOptimizer:
+    """As DeepSpeed's: no `Optimizer`, with a loss scale, and a step of the inner one per group."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.param_groups = optimizer, optimizer.param_groups
+        self.state, self.loss_scale, self.dynamic_loss_scale = optimizer.state, 2.0**40, True
+
+    def zero_grad(self):
+        self.optimizer.zero_grad()
+
+    def step(self):
+        gradients = [each.grad for group in self.param_groups for each in group["params"]]
+        if all(each.div_(self.loss_scale).isfinite().all() for each in gradients):
+            for group in self.param_groups:
+                self.optimizer.param_groups = [group]
+                self.optimizer.step()
+            self.optimizer.param_groups = self.param_groups
+            self.loss_scale *= 2
+        else:
+            self.loss_scale = 16.0
+        self.zero_grad()
+
+
+class DeepSpeedPrecision(Precision):
+    def forward_context(self):
+        return torch.autocast("cpu", torch.float16)
+
+    def backward(self, tensor, model, optimizer):
+        (tensor * optimizer.loss_scale).backward()
+
+    def optimizer_step(self, optimizer, model, closure):
+        closure()
+        optimizer.step()
+
+
+class DeepSpeedStrategy(SingleDeviceStrategy):
+    def setup_optimizers(self, trainer):
+        groups = [{"params": [each]} for each in self.model.parameters()]
+        self.optimizers = [ZeroOptimizer(torch.optim.SGD(groups, lr=0.01))]
+
+
+def test_deepspeed_makes_one_step_per_step_and_its_scale_is_taken_out():
+    module, callback = Regression(), WatchCallback(on_nonfinite="raise")
+    strategy = DeepSpeedStrategy(precision_plugin=DeepSpeedPrecision())
+    trainer(callback, strategy=strategy, accumulate_grad_batches=2).fit(module, batches(8))
+    history = callback.monitor.history("fc", "grad_output")
+    assert history["step"].tolist() == [0, 1, 2, 3]
+    assert (history["posinf"] > 0).tolist() == [True, False, False, False]
+    expected = torch.stack(module.outputs[2:]).float().reshape(3, -1).norm(dim=1) / 64
+    assert history["l2"][1:].tolist() == pytest.approx(expected.tolist(), rel=1e-2)
+
+
 def test_a_run_that_raises_leaves_its_report_and_no_hooks(tmp_path):
     module, data = Regression(), batches()
     data.dataset[20] = torch.nan
@@ -165,20 +220,68 @@ def test_mistakes_show_before_training():
         WatchCallback().monitor.report()
 
 
-TWO_RANKS = """
-import sys
-from tests.integrations.test_lightning import *
-folder = sys.argv[1]
-for epochs, path in ((1, None), (2, f"{folder}/checkpoints/epoch=0-step=2.ckpt")):
-    options = dict(devices=2, strategy="ddp_fork", enable_checkpointing=True, max_epochs=epochs)
-    callback = WatchCallback(save_to=f"{folder}/run.json")
-    fitting = trainer(callback, default_root_dir=folder, **options)
-    fitting.fit(Regression(), batches(), batches(2), ckpt_path=path)
-"""
+class FailsOnOneRank(Regression):
+    def __init__(self, rank):
+        super().__init__()
+        self.failing_rank = rank
+
+    def training_step(self, batch):
+        if self.global_step == 1 and self.global_rank == self.failing_rank:
+            raise OSError("this rank alone")
+        return super().training_step(batch)
 
 
-def test_two_ranks_resume_and_count_each_row_once(tmp_path):
-    python("-c", TWO_RANKS, tmp_path, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    saved = json.loads((tmp_path / "run.json").read_text())
+def fail_as_under_torchrun(rank, folder):
+    """There each rank runs `fit` itself, and so gets `on_exception`."""
+    os.environ.update(LOCAL_RANK=str(rank))
+    store = f"file://{folder}/store"
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+    saving = ModelCheckpoint(folder, "failed", save_on_exception=True)
+    callbacks = [saving, WatchCallback()]
+    fitting = trainer(
+        None, devices=2, strategy="ddp", enable_checkpointing=True, callbacks=callbacks
+    )
+    # Lightning ends a save with a barrier, in which a lone rank would wait for the timeout.
+    fitting.strategy.barrier = lambda name=None: name == "Trainer.save_checkpoint" and os._exit(0)
+    try:
+        fitting.fit(FailsOnOneRank(0), batches())
+    finally:
+        os._exit(0)
+
+
+def run_two_ranks(folder):
+    options = {"devices": 2, "strategy": "ddp_fork", "default_root_dir": folder}
+    for epochs, path in ((1, None), (2, f"{folder}/checkpoints/epoch=0-step=2.ckpt")):
+        callback = WatchCallback(save_to=f"{folder}/run.json")
+        fitting = trainer(callback, enable_checkpointing=True, max_epochs=epochs, **options)
+        fitting.fit(Regression(), batches(), batches(2), ckpt_path=path)
+    callback = WatchCallback(save_to=f"{folder}/failed.json")
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException):
+        trainer(callback, **options).fit(FailsOnOneRank(1), batches())
+    torch.multiprocessing.start_processes(fail_as_under_torchrun, [folder], 2, start_method="fork")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    script = f"from tests.integrations.test_lightning import *; run_two_ranks({str(folder)!r})"
+    python("-c", script, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    return folder
+
+
+def test_two_ranks_resume_and_count_each_row_once(two_ranks):
+    saved = json.loads((two_ranks / "run.json").read_text())
     assert saved["ranks"] == 2
     assert saved["sites"][0]["history"]["count"] == [2 * 16 * 4] * 4
+
+
+def test_a_forked_rank_that_fails_leaves_its_report(two_ranks):
+    saved = json.loads((two_ranks / "failed.rank1.json").read_text())
+    assert saved["sites"][0]["history"]["count"] == [16 * 4]
+
+
+def test_a_rank_that_fails_alone_saves_its_checkpoint(two_ranks):
+    states = torch.load(two_ranks / "failed.ckpt", weights_only=True)["callbacks"]
+    with hx.watch(Regression()) as monitor:
+        monitor.load_state_dict(states["WatchCallback"])
+    assert monitor["fc"].count == 16 * 4

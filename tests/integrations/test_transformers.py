@@ -53,6 +53,24 @@ def test_accumulation_counts_as_one_step_and_evaluation_not_at_all(tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["steps"] == 4
 
 
+@pytest.mark.parametrize("error", [FloatingPointError, OSError, KeyboardInterrupt])
+def test_a_run_that_raises_leaves_its_report_and_no_hooks(tmp_path, error):
+    def fail_in_step_2(_, inputs):
+        if len(model.outputs) < 2:
+            return inputs
+        if error is FloatingPointError:
+            return inputs[0] * torch.nan
+        raise error
+
+    model, callback = Regression(), WatchCallback(on_nonfinite="raise", save_to=tmp_path / "a.json")
+    with model.fc.register_forward_pre_hook(fail_in_step_2), pytest.raises(error):
+        trainer(model, callback, tmp_path).train()
+    assert hook_count(model) == 0
+    assert json.loads((tmp_path / "a.json").read_text())["sites"][0]["count"] == 32 * len(
+        model.outputs
+    )
+
+
 @pytest.fixture
 def earlier(tmp_path):
     model = Regression()
