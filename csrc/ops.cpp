@@ -51,7 +51,7 @@ Layout mask_layout(const Tensor& mask, const Tensor& input) {
   return layout;
 }
 
-// `record` is bare moments, or a monitor's account, which starts with them.
+// `record` is bare moments, or a site state, which starts with them.
 void accumulate(Tensor input, Tensor record, std::optional<Tensor> counters, int64_t order,
                 int64_t bins, double low, double high, std::optional<Tensor> loss_scale,
                 std::optional<Tensor> mask, std::optional<Tensor> channels, int64_t channel_dim,
@@ -61,9 +61,9 @@ void accumulate(Tensor input, Tensor record, std::optional<Tensor> counters, int
   Accumulation into{};
   into.order = order;
   into.histogram = histogram_of(counters, bins, low, high, input);
-  if (record.numel() == kAccountWords) {
-    into.account = records_of<Account>(record, "the account", 1, input);
-    into.moments = &into.account->running;
+  if (record.numel() == kSiteStateWords) {
+    into.site = records_of<SiteState>(record, "the site state", 1, input);
+    into.moments = &into.site->running;
   } else {
     into.moments = records_of<Moments>(record, "moments", 1, input);
   }
@@ -87,26 +87,26 @@ void accumulate(Tensor input, Tensor record, std::optional<Tensor> counters, int
   }
 }
 
-// Each of `accounts` is [count, account], and each of `histories` is [count, length, entry].
-void end_steps(std::vector<Tensor> accounts, std::vector<Tensor> histories, int64_t every) {
+// Each of `sites` is [count, site state], and each of `histories` is [count, length, entry].
+void end_steps(std::vector<Tensor> sites, std::vector<Tensor> histories, int64_t every) {
   STD_TORCH_CHECK(every > 0, "expected every to be positive, but found ", every);
-  STD_TORCH_CHECK(accounts.size() == histories.size(), "expected ", accounts.size(),
+  STD_TORCH_CHECK(sites.size() == histories.size(), "expected ", sites.size(),
                   " histories, but found ", histories.size());
-  std::vector<Ledger> ledgers;
-  for (size_t i = 0; i < accounts.size(); ++i) {
-    check_has_kernels(accounts[i]);
+  std::vector<SiteTable> tables;
+  for (size_t i = 0; i < sites.size(); ++i) {
+    check_has_kernels(sites[i]);
     STD_TORCH_CHECK(histories[i].dim() == 3, "expected a history of three dimensions");
     const int64_t count = histories[i].size(0), length = histories[i].size(1);
-    ledgers.push_back(
-        {records_of<Account>(accounts[i], "accounts", count, accounts[0]),
-         records_of<HistoryEntry>(histories[i], "the history", count * length, accounts[0]), count,
+    tables.push_back(
+        {records_of<SiteState>(sites[i], "sites", count, sites[0]),
+         records_of<HistoryEntry>(histories[i], "the history", count * length, sites[0]), count,
          length});
   }
-  for (const Ledger& ledger : ledgers) {
-    if (accounts[0].is_cpu()) {
-      cpu::end_step(ledger, every);
+  for (const SiteTable& table : tables) {
+    if (sites[0].is_cpu()) {
+      cpu::end_step(table, every);
     } else if constexpr (kHasCuda) {
-      cuda::end_step(CudaDevice(accounts[0]).context(), ledger, every);
+      cuda::end_step(CudaDevice(sites[0]).context(), table, every);
     }
   }
 }
@@ -139,7 +139,7 @@ STABLE_TORCH_LIBRARY(pyhookext, library) {
       "accumulate(Tensor input, Tensor(a!) record, Tensor(b!)? counters, int order=0, int bins=0, "
       "float low=0.0, float high=0.0, Tensor? loss_scale=None, Tensor? mask=None, "
       "Tensor(c!)? channels=None, int channel_dim=0, Tensor(d!)? workspace=None) -> ()");
-  library.def("end_step(Tensor(a!)[] accounts, Tensor(b!)[] histories, int every) -> ()");
+  library.def("end_step(Tensor(a!)[] sites, Tensor(b!)[] histories, int every) -> ()");
   library.def("store(Tensor input, Tensor(a!) slots, Tensor(b!) cursor, int advance) -> ()");
 }
 

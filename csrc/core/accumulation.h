@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "core/binning.h"
-#include "core/ledger.h"
 #include "core/moments.h"
 #include "core/portable.h"
+#include "core/site_state.h"
 #include "core/view.h"
 
 namespace hx {
@@ -16,11 +16,11 @@ struct Accumulation {
   Moments* moments;
   Histogram histogram;
   Moments* channels;        // One per channel of the view, or null.
-  Account* account;         // The one that `moments` is the running step of, or null.
+  SiteState* site;          // The one that `moments` is the running step of, or null.
   int64_t order;            // This observation's number, or 0 to note no onset.
   const float* loss_scale;  // A GradScaler's, to take out of the values, or null.
 
-  HX_HOST_DEVICE bool paused() const { return account && account->paused; }
+  HX_HOST_DEVICE bool paused() const { return site && site->paused; }
 
   // What to multiply each value by, rounded as GradScaler rounds it.
   HX_HOST_DEVICE float factor() const {
@@ -31,9 +31,9 @@ struct Accumulation {
   HX_HOST_DEVICE void commit(const Moments& added) const {
     *moments = merged(*moments, added);
     // A scaler overflows on purpose and then backs off. At 1, the scale is not the cause.
-    if (!account || (loss_scale && *loss_scale > 1)) return;
-    note_onset(account->nan_or_posinf, added.nan + added.posinf, order);
-    note_onset(account->neginf, added.neginf, order);
+    if (!site || (loss_scale && *loss_scale > 1)) return;
+    note_onset(site->nan_or_posinf, added.nan + added.posinf, order);
+    note_onset(site->neginf, added.neginf, order);
   }
 };
 

@@ -5,8 +5,8 @@
 #include "cpu/columns.h"
 #include "cpu/runs.h"
 #include "cpu/state_lock.h"
-#include "cpu/tally.h"
 #include "cpu/tasks.h"
+#include "cpu/thread_histogram.h"
 
 namespace hx::cpu {
 namespace {
@@ -29,8 +29,8 @@ Pieces by_runs(const Context& context, const View& view, const Histogram& histog
   const int64_t units = pieces.moments.size();
   const int64_t per_task = greater(ceil_div(units, kMaxTasks), pieces.size / view.numel);
   run_tasks(context, ceil_div(units, per_task), elements, [&](TaskQueue& queue) {
-    Tally tally(histogram, view.repeats);
-    Scanner<T> scanner(context.isa, tally, factor);
+    ThreadHistogram counts(histogram, view.repeats);
+    Scanner<T> scanner(context.isa, counts, factor);
     for (int64_t task; queue.take(task);) {
       for (int64_t unit = task * per_task; unit < lesser((task + 1) * per_task, units); ++unit) {
         const int64_t begin = unit / channels * pieces.size;
@@ -53,8 +53,8 @@ Pieces by_columns(const Context& context, const View& view, const Histogram& his
   const int64_t wanted = greater(rows / kLongPiece, lesser(rows / kShortPiece, kFewPieces) / bands);
   Pieces pieces(view, ceil_div(rows, clamped<int64_t>(wanted, 1, kMaxTasks / bands)));
   run_tasks(context, pieces.count * bands, rows * channels, [&](TaskQueue& queue) {
-    Tally tally(histogram, view.repeats);
-    ColumnScanner<T> scanner(context.isa, tally);
+    ThreadHistogram counts(histogram, view.repeats);
+    ColumnScanner<T> scanner(context.isa, counts);
     for (int64_t task; queue.take(task);) {
       const int64_t piece = task / bands, band = task % bands, begin = piece * pieces.size;
       const int64_t first = channels * band / bands, width = channels * (band + 1) / bands - first;
@@ -103,10 +103,10 @@ void accumulate(const Context& context, const View& view, const Accumulation& in
   });
 }
 
-void end_step(const Ledger& ledger, int64_t every) {
-  for (int64_t index = 0; index < ledger.count; ++index) {
-    const auto lock = lock_state(&ledger.accounts[index].running);
-    hx::end_step(ledger, index, every);
+void end_step(const SiteTable& table, int64_t every) {
+  for (int64_t index = 0; index < table.count; ++index) {
+    const auto lock = lock_state(&table.sites[index].running);
+    hx::end_step(table, index, every);
   }
 }
 

@@ -19,7 +19,8 @@ inline bool has_columns(const View& view) {
 template <class T>
 class ColumnScanner {
  public:
-  ColumnScanner(const Sweeps<T>& sweeps, Tally& tally) : sweeps_(sweeps), tally_(tally) {}
+  ColumnScanner(const Sweeps<T>& sweeps, ThreadHistogram& counts)
+      : sweeps_(sweeps), counts_(counts) {}
 
   // Writes the moments of `width` channels from `first`, over the rows from `begin` to `end`.
   void scan(const View& view, int64_t first, int width, int64_t begin, int64_t end, Moments* out) {
@@ -73,10 +74,10 @@ class ColumnScanner {
 
   // The histogram and the columns take turns on a tile, which memory thus delivers only once.
   void sweep(int width) {
-    Scanner<T> binner(sweeps_, tally_);
+    Scanner<T> binner(sweeps_, counts_);
     for (size_t start = 0; start < rows_.size(); start += kTileRows) {
       const int count = lesser<size_t>(rows_.size() - start, kTileRows);
-      if (tally_.histogram().kind != Histogram::Kind::kNone) {
+      if (counts_.histogram().kind != Histogram::Kind::kNone) {
         RunJoiner<T, T> joiner(binner, 1);
         for (int row = 0; row < count; ++row) joiner.add(rows_[start + row], width);
       }
@@ -95,14 +96,14 @@ class ColumnScanner {
 
   Moments rescanned(int column) const {
     const Histogram none{};
-    Tally uncounted(none, 1);
+    ThreadHistogram uncounted(none, 1);
     Scanner<T> scanner(sweeps_, uncounted);
     for (const T* row : rows_) scanner.add_run(row + column, 1, 0);
     return scanner.finish();
   }
 
   const Sweeps<T>& sweeps_;
-  Tally& tally_;
+  ThreadHistogram& counts_;
   std::vector<const T*> rows_;
   std::vector<Strip<Real>> strips_;
 };

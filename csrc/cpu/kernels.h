@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/accumulation.h"
-#include "core/ledger.h"
 #include "core/ring.h"
+#include "core/site_state.h"
 #include "core/view.h"
 #include "cpu/context.h"
 
@@ -12,7 +12,7 @@ namespace hx::cpu {
 // Adds what the mask keeps of a view in memory order, in one pass.
 void accumulate(const Context& context, const View& view, const Accumulation& into);
 
-void end_step(const Ledger& ledger, int64_t every);
+void end_step(const SiteTable& table, int64_t every);
 
 // Copies a view in index order.
 void store(const Context& context, const View& view, const RingWrite& write);

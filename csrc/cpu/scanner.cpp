@@ -2,7 +2,7 @@
 
 namespace hx::cpu {
 
-Moments careful_moments(double* values, int count, Tally& tally) {
+Moments careful_moments(double* values, int count, ThreadHistogram& counts) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
   Moments moments{};
   int finite = 0;
@@ -23,9 +23,9 @@ Moments careful_moments(double* values, int count, Tally& tally) {
     max = greater(max, values[i]);
     l1 += std::fabs(values[i]);
     moments.zeros += values[i] == 0;
-    tally.add(values[i]);
+    counts.add(values[i]);
   }
-  tally.announce(finite, min, max);
+  counts.note_range(finite, min, max);
   moments.l1 = l1;
   moments.min = moments.mean = min;
   moments.max = max;

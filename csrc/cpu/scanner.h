@@ -9,19 +9,19 @@
 #include "core/view.h"
 #include "cpu/estimate.h"
 #include "cpu/sweep.h"
-#include "cpu/tally.h"
+#include "cpu/thread_histogram.h"
 
 namespace hx::cpu {
 
 // Right for any values, at several times the cost of a sweep. Overwrites `values`.
-Moments careful_moments(double* values, int count, Tally& tally);
+Moments careful_moments(double* values, int count, ThreadHistogram& counts);
 
 template <class T>
 class Scanner {
  public:
   // Each value is multiplied by `factor`, which must be 1 unless T is float or double.
-  Scanner(const Sweeps<T>& sweeps, Tally& tally, float factor = 1)
-      : sweeps_(sweeps), tally_(tally), factor_(factor) {}
+  Scanner(const Sweeps<T>& sweeps, ThreadHistogram& counts, float factor = 1)
+      : sweeps_(sweeps), counts_(counts), factor_(factor) {}
 
   // Long contiguous runs are read in place. Anything else is packed into blocks first.
   template <class Source>
@@ -97,24 +97,24 @@ class Scanner {
   }
 
   void add_block(const T* values, int count) {
-    const Histogram& histogram = tally_.histogram();
+    const Histogram& histogram = counts_.histogram();
     const bool keyed = histogram.kind == Histogram::Kind::kLog;
-    const KeyPipeline pipeline = tally_.pipeline(count);
+    const KeyPipeline pipeline = counts_.pipeline(count);
     const Sums sums = sweeps_.moments(values, count, shift_, keyed ? &pipeline : nullptr);
     const std::optional<Moments> block = trusted_moments(values, count, sums);
     if (!block) return add_carefully(values, count);
 
     moments_ = merged(moments_, *block);
     if (sums.min == sums.max) {
-      tally_.add(sums.min, count);
+      counts_.add(sums.min, count);
     } else if (keyed) {
-      tally_.keep_keys(count);
+      counts_.keep_keys(count);
     } else if (histogram.kind == Histogram::Kind::kLinear) {
       int32_t indices[kBlockElements];
       sweeps_.linear_bins(values, count, histogram.linear, indices);
-      tally_.add_linear(indices, count);
+      counts_.add_linear(indices, count);
     }
-    tally_.announce(count, sums.min, sums.max);
+    counts_.note_range(count, sums.min, sums.max);
   }
 
   // A poor shift is moved to the block's mean, and kept for the next block.
@@ -132,11 +132,11 @@ class Scanner {
   void add_carefully(const T* values, int count) {
     double widened[kBlockElements];
     for (int i = 0; i < count; ++i) widened[i] = static_cast<Real>(values[i]);
-    moments_ = merged(moments_, careful_moments(widened, count, tally_));
+    moments_ = merged(moments_, careful_moments(widened, count, counts_));
   }
 
   const Sweeps<T>& sweeps_;
-  Tally& tally_;
+  ThreadHistogram& counts_;
   const float factor_;
   Moments moments_{};
   Real shift_ = 0;

@@ -8,8 +8,8 @@
 #include <cstdint>
 
 #include "core/view.h"
+#include "cuda/offsets.cuh"
 #include "cuda/platform.cuh"
-#include "cuda/walk.cuh"
 
 namespace hx::cuda {
 
@@ -18,7 +18,7 @@ constexpr int kThreads = 1 << kThreadBits;
 constexpr int kBlocksPerMultiprocessor = 2;
 
 // A thread's place in its block.
-struct Seat {
+struct ThreadCoord {
   int column;  // The channel within the group.
   int lane;
   int lane_bits;
@@ -30,7 +30,7 @@ struct Seat {
 };
 
 // All threads as the lanes of one column.
-__device__ inline Seat seat_in_one_column() {
+__device__ inline ThreadCoord coord_in_one_column() {
   return {0, static_cast<int>(threadIdx.x), kThreadBits};
 }
 
@@ -57,7 +57,7 @@ struct Geometry {
 
   // No more than run at once. With several pieces, each block has exactly one group.
   dim3 grid(const Context& context) const {
-    // Meeting other blocks takes about as long as this many steps.
+    // A reduction across blocks takes about as long as this many steps.
     constexpr int64_t kStepsAlone = 4;
     const int64_t blocks = lesser(context.multiprocessors * kBlocksPerMultiprocessor, kMaxBlocks);
     const int64_t along_x = lesser(groups, blocks);
@@ -65,7 +65,7 @@ struct Geometry {
     return dim3(static_cast<unsigned>(along_x), static_cast<unsigned>(pieces));
   }
 
-  __device__ Seat seat() const {
+  __device__ ThreadCoord coord() const {
     const int thread = threadIdx.x, width_bits = kThreadBits - lane_bits;
     if (across_channels) return {thread & ((1 << width_bits) - 1), thread >> width_bits, lane_bits};
     return {thread >> lane_bits, thread & ((1 << lane_bits) - 1), lane_bits};

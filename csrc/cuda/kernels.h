@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "core/accumulation.h"
-#include "core/ledger.h"
 #include "core/ring.h"
+#include "core/site_state.h"
 #include "core/view.h"
 
 namespace hx::cuda {
@@ -21,7 +21,7 @@ struct Tickets {
   unsigned of_group[kMaxBlocks - 1];
 };
 
-// Where the blocks of one kernel meet. Kernels that may run at the same time need one each.
+// For the reduction across blocks. Kernels that may run at the same time need one each.
 struct Workspace {
   Tickets tickets;
   Moments of_block[kMaxBlocks];
@@ -40,7 +40,7 @@ Context context_for(int device, void* stream);
 void accumulate(const Context& context, const View& view, const Accumulation& into,
                 Workspace* workspace);
 
-void end_step(const Context& context, const Ledger& ledger, int64_t every);
+void end_step(const Context& context, const SiteTable& table, int64_t every);
 
 // Copies a view in index order. Writes to one ring must not run at the same time.
 void store(const Context& context, const View& view, const RingWrite& write);

@@ -19,10 +19,10 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status) + " (" + cudaGetErrorName(status) + ")");
 }
 
-template <class Job>
-void launch(const Context& context, void (*kernel)(Job), dim3 blocks, int threads,
-            size_t shared_bytes, Job job) {
-  void* arguments[] = {&job};
+template <class Params>
+void launch(const Context& context, void (*kernel)(Params), dim3 blocks, int threads,
+            size_t shared_bytes, Params params) {
+  void* arguments[] = {&params};
   check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, dim3(threads), arguments,
                          shared_bytes, static_cast<cudaStream_t>(context.stream)),
         "launch a kernel");

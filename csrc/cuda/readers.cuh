@@ -9,8 +9,8 @@
 
 #include "core/view.h"
 #include "cuda/geometry.cuh"
+#include "cuda/offsets.cuh"
 #include "cuda/platform.cuh"
-#include "cuda/walk.cuh"
 
 namespace hx::cuda {
 
@@ -92,7 +92,8 @@ struct DenseReader {
 
   Geometry geometry(const View& view) const { return Geometry::of(view, lead + count, kBatch); }
 
-  __device__ __forceinline__ int read(int64_t, int64_t step, Seat, float (&values)[kBatch]) const {
+  __device__ __forceinline__ int read(int64_t, int64_t step, ThreadCoord,
+                                      float (&values)[kBatch]) const {
     const int64_t first = step * (kThreads * kBatch) - lead;
     if (first < 0 || first + kThreads * kBatch > count) return read_edge(first, values);
     dtype == DType::Float ? read_vectors<4>(first, values) : read_vectors<2>(first, values);
@@ -137,12 +138,12 @@ struct DenseReader {
 
 // Any view, as units of `pack` elements.
 struct Units {
-  const char* start[kTracks];
-  int64_t channel_stride[kTracks];
+  const char* start[kOperands];
+  int64_t channel_stride[kOperands];
   int64_t count;
   DType dtype;
   int element_bytes;
-  AnyWalk walk;
+  AnyOffsetCalculator calculator;
 
   Units(const View& view, int pack)
       : start{static_cast<const char*>(view.data), reinterpret_cast<const char*>(view.mask)},
@@ -150,7 +151,7 @@ struct Units {
         count(view.numel / pack),
         dtype(view.dtype),
         element_bytes(size_of(view.dtype)),
-        walk(AnyWalk::of(view, pack)) {}
+        calculator(AnyOffsetCalculator::of(view, pack)) {}
 
   // The units of one batch. The first `inside` of them exist.
   struct Batch {
@@ -160,21 +161,21 @@ struct Units {
     int inside;
   };
 
-  __device__ Batch batch(int64_t channel, int64_t step, Seat seat, int units) const {
-    const int64_t first = (step * units << seat.lane_bits) + seat.lane;
-    const int64_t left = (count - first + seat.lanes() - 1) >> seat.lane_bits;
-    return {channel, first, seat.lanes(), static_cast<int>(clamped<int64_t>(left, 0, units))};
+  __device__ Batch batch(int64_t channel, int64_t step, ThreadCoord coord, int units) const {
+    const int64_t first = (step * units << coord.lane_bits) + coord.lane;
+    const int64_t left = (count - first + coord.lanes() - 1) >> coord.lane_bits;
+    return {channel, first, coord.lanes(), static_cast<int>(clamped<int64_t>(left, 0, units))};
   }
 
   // Nothing here waits for a load, so all of a batch's loads are in flight together.
   template <class T, class Wide, int kUnits>
-  __device__ __forceinline__ void fetch(Track track, Batch batch, Wide (&units)[kUnits]) const {
+  __device__ __forceinline__ void fetch(Operand operand, Batch batch, Wide (&units)[kUnits]) const {
     constexpr int kAtOnce = 4;
-    const char* const base = start[track] + batch.channel * channel_stride[track];
+    const char* const base = start[operand] + batch.channel * channel_stride[operand];
 #pragma unroll
     for (int done = 0; done < kUnits; done += kAtOnce) {
       uint64_t offsets[kAtOnce];
-      walk.find(track, batch.first + done * batch.gap, batch.gap, offsets);
+      calculator.find(operand, batch.first + done * batch.gap, batch.gap, offsets);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         units[done + i] = done + i < batch.inside ? Wide(load<T>(base + offsets[i])) : Wide{};
@@ -212,17 +213,17 @@ struct VectorReader {
     return Geometry::of(view, units.count, kBatch / pack(view));
   }
 
-  __device__ __forceinline__ int read(int64_t channel, int64_t step, Seat seat,
+  __device__ __forceinline__ int read(int64_t channel, int64_t step, ThreadCoord coord,
                                       float (&values)[kBatch]) const {
-    return units.dtype == DType::Float ? read_vectors<kBatch / 4>(channel, step, seat, values)
-                                       : read_vectors<kBatch / 8>(channel, step, seat, values);
+    return units.dtype == DType::Float ? read_vectors<kBatch / 4>(channel, step, coord, values)
+                                       : read_vectors<kBatch / 8>(channel, step, coord, values);
   }
 
  private:
   template <int kVectors>
-  __device__ __forceinline__ int read_vectors(int64_t channel, int64_t step, Seat seat,
+  __device__ __forceinline__ int read_vectors(int64_t channel, int64_t step, ThreadCoord coord,
                                               float (&values)[kBatch]) const {
-    const Units::Batch batch = units.batch(channel, step, seat, kVectors);
+    const Units::Batch batch = units.batch(channel, step, coord, kVectors);
     uint4 vectors[kVectors];
     units.fetch<uint4>(kData, batch, vectors);
     const uint32_t kept = units.kept<kVectors>(batch);
@@ -267,11 +268,11 @@ struct ElementReader {
 
   Geometry geometry(const View& view) const { return Geometry::of(view, units.count, kBatch); }
 
-  __device__ __forceinline__ int read(int64_t channel, int64_t step, Seat seat,
+  __device__ __forceinline__ int read(int64_t channel, int64_t step, ThreadCoord coord,
                                       Real (&values)[kBatch]) const {
     constexpr bool kNarrow = std::is_same_v<Real, float>;
     using Word = std::conditional_t<kNarrow, uint32_t, unsigned long long>;
-    const Units::Batch batch = units.batch(channel, step, seat, kBatch);
+    const Units::Batch batch = units.batch(channel, step, coord, kBatch);
     Word words[kBatch];
     if (units.element_bytes == sizeof(Word)) {
       units.fetch<Word>(kData, batch, words);

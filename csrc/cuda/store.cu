@@ -1,8 +1,8 @@
 #include <type_traits>
 
 #include "cuda/kernels.h"
+#include "cuda/offsets.cuh"
 #include "cuda/platform.cuh"
-#include "cuda/walk.cuh"
 
 namespace hx::cuda {
 namespace {
@@ -12,7 +12,7 @@ constexpr int kCopyBlocksPerMultiprocessor = 8;
 // Of every castable type, these fill whole vectors.
 constexpr int kCastPack = 8;
 
-template <class Walk>
+template <class OffsetCalculator>
 struct Copy {
   const char* data;
   RingWrite write;
@@ -21,7 +21,7 @@ struct Copy {
   int pack;                  // Elements per unit.
   int64_t units;
   int tail;  // Elements after the last unit, which only a single run can have.
-  Walk walk;
+  OffsetCalculator calculator;
 };
 
 template <class T, int kCount>
@@ -86,17 +86,17 @@ __device__ __forceinline__ void copy_as(const char* from, char* to) {
   *reinterpret_cast<T*>(to) = load<T>(from);
 }
 
-template <class Walk>
-__device__ __forceinline__ void copy_elements(const Copy<Walk>& job, const char* from, char* to,
-                                              bool packed) {
-  if (job.dtype != job.write.dtype) {
-    return packed ? cast_elements<kCastPack>(from, job.dtype, to, job.write.dtype)
-                  : cast_elements<1>(from, job.dtype, to, job.write.dtype);
+template <class OffsetCalculator>
+__device__ __forceinline__ void copy_elements(const Copy<OffsetCalculator>& params,
+                                              const char* from, char* to, bool packed) {
+  if (params.dtype != params.write.dtype) {
+    return packed ? cast_elements<kCastPack>(from, params.dtype, to, params.write.dtype)
+                  : cast_elements<1>(from, params.dtype, to, params.write.dtype);
   }
   if (packed) return copy_as<uint4>(from, to);
-  if (job.to_bytes == 8) return copy_as<unsigned long long>(from, to);
-  if (job.to_bytes == 4) return copy_as<uint32_t>(from, to);
-  if (job.to_bytes == 2) return copy_as<uint16_t>(from, to);
+  if (params.to_bytes == 8) return copy_as<unsigned long long>(from, to);
+  if (params.to_bytes == 4) return copy_as<uint32_t>(from, to);
+  if (params.to_bytes == 2) return copy_as<uint16_t>(from, to);
   copy_as<uint8_t>(from, to);
 }
 
@@ -120,21 +120,23 @@ __device__ int64_t claim_slot(const RingWrite& write) {
   return offset;
 }
 
-template <class Walk>
+template <class OffsetCalculator>
 __global__ void __launch_bounds__(kCopyThreads)
-    store_kernel(const __grid_constant__ Copy<Walk> job) {
-  char* const slot = static_cast<char*>(job.write.slots) + claim_slot(job.write) * job.to_bytes;
+    store_kernel(const __grid_constant__ Copy<OffsetCalculator> params) {
+  char* const slot =
+      static_cast<char*>(params.write.slots) + claim_slot(params.write) * params.to_bytes;
   const int64_t thread = int64_t{blockIdx.x} * kCopyThreads + threadIdx.x;
-  const int unit_bytes = job.pack * job.to_bytes;
+  const int unit_bytes = params.pack * params.to_bytes;
 #pragma unroll 1
-  for (int64_t unit = thread; unit < job.units; unit += gridDim.x * kCopyThreads) {
+  for (int64_t unit = thread; unit < params.units; unit += gridDim.x * kCopyThreads) {
     uint64_t offset[1];
-    job.walk.find(kData, unit, 0, offset);
-    copy_elements(job, job.data + offset[0], slot + unit * unit_bytes, job.pack > 1);
+    params.calculator.find(kData, unit, 0, offset);
+    copy_elements(params, params.data + offset[0], slot + unit * unit_bytes, params.pack > 1);
   }
-  if (thread < job.tail) {
-    const int64_t element = job.units * job.pack + thread;
-    copy_elements(job, job.data + element * job.from_bytes, slot + element * job.to_bytes, false);
+  if (thread < params.tail) {
+    const int64_t element = params.units * params.pack + thread;
+    copy_elements(params, params.data + element * params.from_bytes,
+                  slot + element * params.to_bytes, false);
   }
 }
 
@@ -147,17 +149,18 @@ int pack_for(const View& view, const RingWrite& write) {
   return slots_aligned && has_aligned_packs(view, view.rank == 1 ? 1 : pack) ? pack : 1;
 }
 
-template <class Walk>
+template <class OffsetCalculator>
 void store_with(const Context& context, const View& view, const RingWrite& write) {
   const int pack = pack_for(view, write);
   const int64_t units = view.numel / pack;
   const int64_t blocks = clamped<int64_t>(ceil_div<int64_t>(units, kCopyThreads), 1,
                                           context.multiprocessors * kCopyBlocksPerMultiprocessor);
-  launch(context, store_kernel<Walk>, dim3(static_cast<unsigned>(blocks)), kCopyThreads,
+  launch(context, store_kernel<OffsetCalculator>, dim3(static_cast<unsigned>(blocks)), kCopyThreads,
          sizeof(int64_t),
-         Copy<Walk>{static_cast<const char*>(view.data), write, view.dtype, size_of(view.dtype),
-                    size_of(write.dtype), pack, units, static_cast<int>(view.numel % pack),
-                    Walk::of(view, pack)});
+         Copy<OffsetCalculator>{static_cast<const char*>(view.data), write, view.dtype,
+                                size_of(view.dtype), size_of(write.dtype), pack, units,
+                                static_cast<int>(view.numel % pack),
+                                OffsetCalculator::of(view, pack)});
 }
 
 }  // namespace
@@ -165,8 +168,9 @@ void store_with(const Context& context, const View& view, const RingWrite& write
 void store(const Context& context, const View& view, const RingWrite& write) {
   // A launch costs more with larger parameters, and nearly every view has few axes.
   constexpr int kFewCarries = 3;
-  if (view.rank <= kFewCarries + 1) return store_with<Walk<kFewCarries>>(context, view, write);
-  store_with<AnyWalk>(context, view, write);
+  if (view.rank <= kFewCarries + 1)
+    return store_with<OffsetCalculator<kFewCarries>>(context, view, write);
+  store_with<AnyOffsetCalculator>(context, view, write);
 }
 
 }  // namespace hx::cuda

@@ -1,4 +1,4 @@
-"""The scratch memory in which the blocks of a CUDA kernel meet (csrc/cuda/kernels.h)."""
+"""The scratch memory of a CUDA kernel's reduction across blocks (csrc/cuda/kernels.h)."""
 
 import torch
 from torch import Tensor

@@ -20,7 +20,9 @@ struct Kernels {
     hx::cpu::accumulate(context, view, into);
   }
 
-  void end_step(const hx::Ledger& ledger, int64_t every) const { hx::cpu::end_step(ledger, every); }
+  void end_step(const hx::SiteTable& table, int64_t every) const {
+    hx::cpu::end_step(table, every);
+  }
 
   void store(const hx::View& view, const hx::RingWrite& write) const {
     hx::cpu::store(context, view, write);

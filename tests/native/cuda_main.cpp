@@ -28,8 +28,8 @@ struct Kernels {
     }
   }
 
-  void end_step(const hx::Ledger& ledger, int64_t every) const {
-    hx::cuda::end_step(context, ledger, every);
+  void end_step(const hx::SiteTable& table, int64_t every) const {
+    hx::cuda::end_step(context, table, every);
   }
 
   void store(const hx::View& view, const hx::RingWrite& write) const {

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "core/accumulation.h"
-#include "core/ledger.h"
 #include "core/ring.h"
+#include "core/site_state.h"
 #include "core/view.h"
 
 namespace harness {
@@ -105,16 +105,16 @@ void serve_accumulate(const Kernels& kernels) {
   observation.write();
 }
 
-// One step per loss scale. In each, all streams at once add the input to the last of many accounts.
+// One step per loss scale. In each, all streams at once add the input to the last of many sites.
 template <class Kernels>
 void serve_steps(const Kernels& kernels) {
-  constexpr int64_t kAccounts = 40;
+  constexpr int64_t kSites = 40;
   Observation observation;
   const int64_t every = read_value<int64_t>(), length = read_value<int64_t>();
-  std::vector<hx::Account> accounts(kAccounts);
-  std::vector<hx::HistoryEntry> history(kAccounts * length);
-  hx::Accumulation into = observation.into(&accounts.back().running);
-  into.account = &accounts.back();
+  std::vector<hx::SiteState> sites(kSites);
+  std::vector<hx::HistoryEntry> history(kSites * length);
+  hx::Accumulation into = observation.into(&sites.back().running);
+  into.site = &sites.back();
   for (const float loss_scale : read_array<double>()) {
     into.loss_scale = &loss_scale;
     ++into.order;
@@ -123,9 +123,9 @@ void serve_steps(const Kernels& kernels) {
       streams.emplace_back([&, stream] { kernels.accumulate(observation.view(), into, stream); });
     }
     for (std::thread& stream : streams) stream.join();
-    kernels.end_step({accounts.data(), history.data(), kAccounts, length}, every);
+    kernels.end_step({sites.data(), history.data(), kSites, length}, every);
   }
-  write_array(std::vector<hx::Account>{accounts.back()});
+  write_array(std::vector<hx::SiteState>{sites.back()});
   observation.write();
   write_array(std::vector<hx::HistoryEntry>(history.end() - length, history.end()));
 }

@@ -33,10 +33,10 @@ struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 
-template <class Job>
-void launch(const Context&, void (*kernel)(Job), dim3 blocks, int threads, size_t shared_bytes,
-            Job job) {
-  emulator::launch([&] { kernel(job); }, blocks, threads, shared_bytes);
+template <class Params>
+void launch(const Context&, void (*kernel)(Params), dim3 blocks, int threads, size_t shared_bytes,
+            Params params) {
+  emulator::launch([&] { kernel(params); }, blocks, threads, shared_bytes);
 }
 
 template <class T>

@@ -1,4 +1,4 @@
-#include "cpu/tally.h"
+#include "cpu/thread_histogram.h"
 
 #include <cmath>
 #include <utility>
@@ -21,22 +21,22 @@ uint32_t* thread_tables(int table_stride) {
 
 }  // namespace
 
-Tally::Tally(const Histogram& histogram, int64_t repeats)
+ThreadHistogram::ThreadHistogram(const Histogram& histogram, int64_t repeats)
     : histogram_(histogram), repeats_(repeats) {
   if (histogram.kind == Histogram::Kind::kNone) return;
   if (histogram.kind == Histogram::Kind::kLinear) table_stride_ = histogram.linear.count + 2;
   tables_ = thread_tables(table_stride_);
 }
 
-void Tally::announce(int count, double min, double max) {
+void ThreadHistogram::note_range(int count, double min, double max) {
   if (!tables_ || count == 0) return;
-  min_ = announced_ ? lesser(min_, min) : min;
-  max_ = announced_ ? greater(max_, max) : max;
-  announced_ += count;
-  if (announced_ > INT32_MAX) flush();
+  min_ = pending_ ? lesser(min_, min) : min;
+  max_ = pending_ ? greater(max_, max) : max;
+  pending_ += count;
+  if (pending_ > INT32_MAX) flush();
 }
 
-void Tally::add_linear(const int32_t* indices, int count) {
+void ThreadHistogram::add_linear(const int32_t* indices, int count) {
   uint32_t* const second = tables_ + table_stride_;
 #pragma GCC unroll 4
   for (int i = 0; i < count; i += kTables) {
@@ -45,28 +45,28 @@ void Tally::add_linear(const int32_t* indices, int count) {
   }
 }
 
-KeyPipeline Tally::pipeline(int count) {
+KeyPipeline ThreadHistogram::pipeline(int count) {
   if (waiting_keys_ != count) count_waiting_keys();
   return {keys_, tables_, std::exchange(waiting_keys_, 0) != 0};
 }
 
-void Tally::count_waiting_keys() {
+void ThreadHistogram::count_waiting_keys() {
   const int count = std::exchange(waiting_keys_, 0);
 #pragma GCC unroll 8
   for (int i = 0; i < count; ++i) ++tables_[keys_[i]];
 }
 
-void Tally::flush() {
-  if (announced_ == 0) return;
+void ThreadHistogram::flush() {
+  if (pending_ == 0) return;
   count_waiting_keys();
   const auto lock = lock_state(histogram_.counters);
   histogram_.kind == Histogram::Kind::kLog ? flush_log() : flush_linear();
-  announced_ = 0;
+  pending_ = 0;
 }
 
-// Walks down from the largest magnitude, and stops once every value is accounted for.
-void Tally::flush_log() {
-  int64_t left = announced_ - flush_octave(0) - flush_octave(kKeySign);
+// Walks down from the largest magnitude, and stops once every value is found.
+void ThreadHistogram::flush_log() {
+  int64_t left = pending_ - flush_octave(0) - flush_octave(kKeySign);
   int key = key_of(greater(std::fabs(min_), std::fabs(max_))) / kKeysPerOctave * kKeysPerOctave;
   for (; left > 0 && key > 0; key -= kKeysPerOctave) {
     if (max_ > 0) left -= flush_octave(key);
@@ -74,7 +74,7 @@ void Tally::flush_log() {
   }
 }
 
-int64_t Tally::flush_octave(int first_key) {
+int64_t ThreadHistogram::flush_octave(int first_key) {
   uint32_t* const first = tables_ + first_key;
   uint32_t* const second = first + kTableStride;
   uint32_t counts[kKeysPerOctave];
@@ -102,7 +102,7 @@ int64_t Tally::flush_octave(int first_key) {
   return total;
 }
 
-void Tally::flush_linear() {
+void ThreadHistogram::flush_linear() {
   const int last = histogram_.linear.bin(max_);
   for (int bin = histogram_.linear.bin(min_); bin <= last; ++bin) {
     histogram_.counters[bin] += repeats_ * (std::exchange(tables_[bin], 0) +

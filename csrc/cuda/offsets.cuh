@@ -56,63 +56,63 @@ struct Divisor {
   }
 };
 
-enum Track { kData, kMask, kTracks };
+enum Operand { kData, kMask, kOperands };
 
 // An offset in bytes is the index times the innermost stride, plus a jump each time that an axis
 // wraps around. A view of at most `kCarries + 1` axes fits.
 template <int kCarries>
-struct Walk {
+struct OffsetCalculator {
   struct Carry {
     Divisor size;
-    uint64_t jump[kTracks];
+    uint64_t jump[kOperands];
   };
 
-  uint64_t stride[kTracks];
-  int carries[kTracks];  // Up to the last that jumps.
+  uint64_t stride[kOperands];
+  int carries[kOperands];  // Up to the last that jumps.
   Carry carry[kCarries];
 
-  static Walk of(const View& view, int pack) {
-    Walk walk{};
+  static OffsetCalculator of(const View& view, int pack) {
+    OffsetCalculator calculator{};
     const uint64_t bytes = size_of(view.dtype);
-    uint64_t inner[kTracks] = {view.axes[0].stride * bytes * pack,
-                               static_cast<uint64_t>(view.axes[0].mask_stride)};
-    for (const Track track : {kData, kMask}) walk.stride[track] = inner[track];
+    uint64_t inner[kOperands] = {view.axes[0].stride * bytes * pack,
+                                 static_cast<uint64_t>(view.axes[0].mask_stride)};
+    for (const Operand operand : {kData, kMask}) calculator.stride[operand] = inner[operand];
     for (int axis = 1; axis < view.rank; ++axis) {
       const int64_t size = view.axes[axis - 1].size / (axis == 1 ? pack : 1);
-      const uint64_t outer[kTracks] = {view.axes[axis].stride * bytes,
-                                       static_cast<uint64_t>(view.axes[axis].mask_stride)};
-      Carry& carry = walk.carry[axis - 1];
+      const uint64_t outer[kOperands] = {view.axes[axis].stride * bytes,
+                                         static_cast<uint64_t>(view.axes[axis].mask_stride)};
+      Carry& carry = calculator.carry[axis - 1];
       carry.size = Divisor::of(size);
-      for (const Track track : {kData, kMask}) {
-        carry.jump[track] = outer[track] - size * inner[track];
-        if (carry.jump[track]) walk.carries[track] = axis;
-        inner[track] = outer[track];
+      for (const Operand operand : {kData, kMask}) {
+        carry.jump[operand] = outer[operand] - size * inner[operand];
+        if (carry.jump[operand]) calculator.carries[operand] = axis;
+        inner[operand] = outer[operand];
       }
     }
-    return walk;
+    return calculator;
   }
 
   // The offsets of the units `first`, `first + gap` and so on.
   template <int kCount>
-  __device__ __forceinline__ void find(Track track, uint64_t first, uint64_t gap,
+  __device__ __forceinline__ void find(Operand operand, uint64_t first, uint64_t gap,
                                        uint64_t (&offsets)[kCount]) const {
     uint64_t wraps[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       wraps[i] = first + i * gap;
-      offsets[i] = first * stride[track] + i * (gap * stride[track]);
+      offsets[i] = first * stride[operand] + i * (gap * stride[operand]);
     }
 #pragma unroll 1
-    for (int axis = 0; axis < carries[track]; ++axis) {
+    for (int axis = 0; axis < carries[operand]; ++axis) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         wraps[i] = carry[axis].size.divide(wraps[i]);
-        offsets[i] += wraps[i] * carry[axis].jump[track];
+        offsets[i] += wraps[i] * carry[axis].jump[operand];
       }
     }
   }
 };
 
-using AnyWalk = Walk<kMaxAxes - 1>;
+using AnyOffsetCalculator = OffsetCalculator<kMaxAxes - 1>;
 
 }  // namespace hx::cuda

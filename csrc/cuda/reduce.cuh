@@ -17,43 +17,44 @@ constexpr int kMergeSlots = 120;
 // Lane 0 gets the sum of its column, by way of a slot for every two threads. All threads must call
 // it, and it ends with a barrier.
 template <class Real>
-__device__ __forceinline__ void add_lanes(Summary<Real>& mine, Seat seat, Summary<Real>* slots) {
-  int half = seat.lanes() / 2;
+__device__ __forceinline__ void reduce_lanes(Summary<Real>& mine, ThreadCoord coord,
+                                             Summary<Real>* slots) {
+  int half = coord.lanes() / 2;
 #pragma unroll 1
   do {
-    if (seat.lane >= half && seat.lane < 2 * half) slots[seat.slot(seat.lane - half)] = mine;
+    if (coord.lane >= half && coord.lane < 2 * half) slots[coord.slot(coord.lane - half)] = mine;
     __syncthreads();
-    if (seat.lane < half) mine.add(slots[seat.slot(seat.lane)]);
+    if (coord.lane < half) mine.add(slots[coord.slot(coord.lane)]);
     __syncthreads();
   } while (half /= 2);
 }
 
 // Merges `count` rows of one record per column, in a fixed order. Lane 0 finds the result in
-// `slots[seat.column]`. All threads must call it.
-__device__ __noinline__ inline void merge_rows(const Moments* rows, int count, Seat seat,
-                                               Moments* slots) {
-  const int takers = lesser(count, kMergeSlots / seat.width());
-  if (seat.lane < takers) {
-    Moments mine = rows[seat.slot(seat.lane)];
+// `slots[coord.column]`. All threads must call it.
+__device__ __noinline__ inline void reduce_rows(const Moments* rows, int count, ThreadCoord coord,
+                                                Moments* slots) {
+  const int takers = lesser(count, kMergeSlots / coord.width());
+  if (coord.lane < takers) {
+    Moments mine = rows[coord.slot(coord.lane)];
 #pragma unroll 1
-    for (int row = seat.lane + takers; row < count; row += takers) {
-      mine = merged(mine, rows[seat.slot(row)]);
+    for (int row = coord.lane + takers; row < count; row += takers) {
+      mine = merged(mine, rows[coord.slot(row)]);
     }
-    slots[seat.slot(seat.lane)] = mine;
+    slots[coord.slot(coord.lane)] = mine;
   }
 #pragma unroll 1
   for (int left = takers; left > 1; left -= left / 2) {
     __syncthreads();
-    if (seat.lane < left / 2) {
-      Moments& mine = slots[seat.slot(seat.lane)];
-      mine = merged(mine, slots[seat.slot(left - 1 - seat.lane)]);
+    if (coord.lane < left / 2) {
+      Moments& mine = slots[coord.slot(coord.lane)];
+      mine = merged(mine, slots[coord.slot(left - 1 - coord.lane)]);
     }
   }
 }
 
 // Whether this block is the last of `count` to get here. If so, it sees all that they wrote before,
 // and the ticket is zero again. All threads must call it.
-__device__ inline bool arrives_last(unsigned* ticket, unsigned count) {
+__device__ inline bool is_last_block(unsigned* ticket, unsigned count) {
   // The barriers extend one thread's fences to the whole block, as in a grid-wide sync.
   __syncthreads();
   bool last = false;

@@ -8,17 +8,17 @@
 
 namespace hx::cpu {
 
-class Tally {
+class ThreadHistogram {
  public:
-  Tally(const Histogram& histogram, int64_t repeats);
-  Tally(const Tally&) = delete;
-  Tally& operator=(const Tally&) = delete;
-  ~Tally() { flush(); }
+  ThreadHistogram(const Histogram& histogram, int64_t repeats);
+  ThreadHistogram(const ThreadHistogram&) = delete;
+  ThreadHistogram& operator=(const ThreadHistogram&) = delete;
+  ~ThreadHistogram() { flush(); }
 
   const Histogram& histogram() const { return histogram_; }
 
-  // Every value must be announced once, with bounds on it, so that a flush knows where to look.
-  void announce(int count, double min, double max);
+  // Every value must be noted once, with bounds on it, so that a flush knows where to look.
+  void note_range(int count, double min, double max);
 
   void add(double value, uint32_t times = 1) {
     if (histogram_.kind == Histogram::Kind::kLog) tables_[key_of(value)] += times;
@@ -43,7 +43,7 @@ class Tally {
   uint32_t* tables_ = nullptr;
   int table_stride_ = kTableStride;
   int waiting_keys_ = 0;
-  int64_t announced_ = 0;
+  int64_t pending_ = 0;
   double min_ = 0;
   double max_ = 0;
   alignas(64) uint16_t keys_[kBlockElements];

@@ -20,8 +20,8 @@ struct Onset {
   int64_t neginf;
 };
 
-// All zeros is a site that has seen nothing, in step 0. pyhookext/kernels/ledger.py mirrors this.
-struct Account {
+// All zeros is a site that has seen nothing, in step 0. kernels/site_state.py mirrors this.
+struct SiteState {
   Moments running;  // The step that has not ended yet.
   Moments ended;
   Onset nan_or_posinf;
@@ -36,11 +36,11 @@ struct HistoryEntry {
   Moments moments;
 };
 
-constexpr int64_t kAccountWords = sizeof(Account) / sizeof(int64_t);
+constexpr int64_t kSiteStateWords = sizeof(SiteState) / sizeof(int64_t);
 
-// One call of end_step covers `count` accounts, each with a ring of `length` history entries.
-struct Ledger {
-  Account* accounts;
+// One call of end_step covers `count` sites, each with a ring of `length` history entries.
+struct SiteTable {
+  SiteState* sites;
   HistoryEntry* history;
   int64_t count;
   int64_t length;
@@ -58,20 +58,20 @@ HX_HOST_DEVICE void settle_onset(Onset& onset, int64_t step, const Moments& runn
 }
 
 // Only steps that are a multiple of `every` are recorded.
-HX_HOST_DEVICE void end_step(const Ledger& ledger, int64_t index, int64_t every) {
-  Account& account = ledger.accounts[index];
-  const Moments& running = account.running;
+HX_HOST_DEVICE void end_step(const SiteTable& table, int64_t index, int64_t every) {
+  SiteState& site = table.sites[index];
+  const Moments& running = site.running;
   if (running.finite | running.nan | running.posinf | running.neginf) {
-    if (ledger.length) {
-      const int64_t place = static_cast<uint64_t>(account.entries++) % ledger.length;
-      ledger.history[index * ledger.length + place] = {account.step, running};
+    if (table.length) {
+      const int64_t place = static_cast<uint64_t>(site.entries++) % table.length;
+      table.history[index * table.length + place] = {site.step, running};
     }
-    account.ended = merged(account.ended, running);
-    settle_onset(account.nan_or_posinf, account.step, running);
-    settle_onset(account.neginf, account.step, running);
-    account.running = Moments{};
+    site.ended = merged(site.ended, running);
+    settle_onset(site.nan_or_posinf, site.step, running);
+    settle_onset(site.neginf, site.step, running);
+    site.running = Moments{};
   }
-  account.paused = ++account.step % every;
+  site.paused = ++site.step % every;
 }
 
 }  // namespace hx

@@ -78,14 +78,14 @@ __device__ __noinline__ inline int exact_bin(LinearBins bins, double value) {
   return bins.bin(value);
 }
 
-struct Tally {
+struct BlockHistogram {
   Histogram histogram;
   QuickBins quick;
   int64_t repeats;
   int zero_bin;    // Among equal-width bins.
   int table_size;  // 0 where the counters do not fit, and each value goes straight to the totals.
 
-  static Tally of(const Histogram& histogram, int64_t repeats) {
+  static BlockHistogram of(const Histogram& histogram, int64_t repeats) {
     if (histogram.kind != Histogram::Kind::kLinear) {
       return {histogram, {}, repeats, 0, histogram.kind == Histogram::Kind::kLog ? kTableSlots : 0};
     }
