@@ -1,18 +1,19 @@
 """Adds a dense tensor to a state, natively where there is a kernel."""
 
 import functools
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
 
-from pyhookext.kernels import backends, native
+from pyhookext.kernels import backends, moments, native
 from pyhookext.kernels.accumulate_in_torch import Extras, accumulate_in_torch
-from pyhookext.kernels.binning import Bins, bins_argument
+from pyhookext.kernels.binning import Binning, Bins, bins_argument
 from pyhookext.kernels.state import State
-from pyhookext.kernels.streams import CudaStreamOrder
+from pyhookext.kernels.streams import CudaStreamOrder, StreamOrder
 from pyhookext.kernels.workspace import workspace_for
 
-__all__ = ["Accumulator", "Extras", "accumulator"]
+__all__ = ["Accumulator", "Extras", "accumulate_many", "accumulator"]
 
 _NO_EXTRAS = Extras()
 
@@ -24,7 +25,7 @@ class Accumulator(Protocol):
 def accumulator(state: State) -> Accumulator:
     """A function that adds a tensor to `state`, with every choice made ahead of the hot path.
 
-    `state.words` may be a monitor's account. `order` then numbers the observation.
+    `state.words` may be a site state. `order` then numbers the observation.
     """
     streams, device = state.streams, state.words.device
     if not backends.is_native(device):
@@ -48,6 +49,38 @@ def accumulator(state: State) -> Accumulator:
             op(tensor, words, counters, order)
 
     return add
+
+
+def accumulate_many(
+    tensors: Sequence[Tensor],
+    words: Tensor,
+    rows: Sequence[int],
+    counters: Sequence[Tensor] | None = None,
+    binning: Binning | None = None,
+    order: int = 0,
+    loss_scale: Tensor | None = None,
+    streams: StreamOrder | None = None,
+) -> None:
+    """Adds `tensors[i]` to `words[rows[i]]`, and to the histogram `counters[i]`, with no sync.
+
+    `tensors` are dense and have memory of their own, as what `dense_parts` returns and plain
+    `Parameter`s do. They need no `detach()`, and dtypes and strides may differ. They, `words`,
+    `counters` and `loss_scale` are on one device.
+
+    `words` is a contiguous int64 table whose rows are bare moments or site states. A row may be
+    named more than once. `counters` is None to leave the histograms out; `binning` is then ignored.
+    `tensors[i]` is observation `order + i`, and an `order` of 0 notes no onset. `streams` is
+    the order of the table's owner, and may be left out for a table that only this stream uses.
+
+    For the statistics of an update, `torch.sub(new, old, out=old)` needs no further memory.
+    """
+    real, extras = moments.real_dtype(words.device), Extras(loss_scale)
+    for i, (tensor, row) in enumerate(zip(tensors, rows, strict=True)):
+        histogram = (None, None) if counters is None else (counters[i], binning)
+        state = State(words[row], *histogram, real, part_of=streams)
+        accumulator(state)(tensor, order and order + i, extras)
+        if streams is not None:
+            streams.release(state.words)
 
 
 def _add_in_torch(
