@@ -1,9 +1,8 @@
 """Sites: a name and an `at`. Knows their order, and why one has no data."""
 
-import copy
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import nn
 
@@ -43,12 +42,30 @@ class Sites:
         self.parameters = list(names)
         self._add_places(self.parameters)
 
-    def frozen(self, kinds: Mapping[str, str]) -> "Sites":
-        """A copy that also knows the layers of other ranks."""
-        frozen = copy.deepcopy(self)
-        frozen.kinds.update(kinds)
-        frozen._add_places(kinds)
-        return frozen
+    def as_dict(self) -> dict[str, Any]:
+        """What JSON can hold. Stored records contain it, so its keys must stay."""
+        return {
+            "ats": list(self.ats),
+            "layers": [list(each) for each in self.kinds.items()],
+            "parameters": list(self.parameters),
+            "notes": [[*site, note] for site, note in list(self.notes.items())],
+            "obstacles": [list(each) for each in self._obstacles.items()],
+        }
+
+    @classmethod
+    def from_dicts(cls, *parts: Mapping[str, Any]) -> "Sites":
+        """The union of `as_dict()` results. Ranks may hold different layers."""
+
+        def rows(key: str) -> list[Any]:
+            return [row for part in parts for row in part.get(key, ())]
+
+        sites = cls({}, {}, tuple(dict.fromkeys(map(str, rows("ats")))))
+        sites.kinds = {str(name): str(kind) for name, kind in rows("layers")}
+        sites.notes = {(str(name), str(at)): str(note) for name, at, note in rows("notes")}
+        sites._obstacles = {str(name): str(reason) for name, reason in rows("obstacles")}
+        sites._add_places(sites.kinds)
+        sites.add_parameters(dict.fromkeys(map(str, rows("parameters"))))
+        return sites
 
     def wanted(self) -> list[Site]:
         """The sites that were asked for, but for those that are known never to fire."""

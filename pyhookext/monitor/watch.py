@@ -13,7 +13,7 @@ from pyhookext.hooks.compiled import eagerly
 from pyhookext.hooks.masks import Mask
 from pyhookext.hooks.observer import Observer
 from pyhookext.hooks.selection import Layers, select
-from pyhookext.hooks.sites import LAYER_ATS, parse_at
+from pyhookext.hooks.sites import LAYER_ATS, Sites, parse_at
 from pyhookext.kernels.binning import Bins, binning_for
 from pyhookext.monitor import ranks, saved_state, stepper
 from pyhookext.monitor.channels import ChannelChooser, ChannelDim
@@ -72,7 +72,7 @@ class Monitor(Observer, StatsMapping):
         recorder, count = self._recorder, rank_and_count()[1] if all_ranks else 1
         scaled = recorder.scaler is not None
         snapshot = Snapshot(records, step, recorder.settings.every, scaled, count)
-        return Report(self._sites.frozen(kinds), snapshot)
+        return Report(Sites.from_dicts(self._sites.as_dict(), {"layers": kinds.items()}), snapshot)
 
     def reset(self) -> None:
         """Forget what was seen, history included, and go on watching and counting steps."""
