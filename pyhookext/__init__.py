@@ -9,7 +9,7 @@
 The names in `__all__` are the public interface. The submodules are private.
 """
 
-from pyhookext.buffers.capture import capture
+from pyhookext.buffers.capture import Capture, capture
 from pyhookext.checkpoints.loading import load_checkpoint
 from pyhookext.checkpoints.reading import read_checkpoint
 from pyhookext.checkpoints.remapping import remap_on_load
@@ -17,8 +17,9 @@ from pyhookext.checkpoints.saving import save_checkpoint
 from pyhookext.devices.locating import placement
 from pyhookext.devices.moving import move
 from pyhookext.devices.resolving import resolve_device
-from pyhookext.errors import Error
-from pyhookext.hooks.callback import hook
+from pyhookext.errors import Error, Notice
+from pyhookext.hooks.callback import Event, hook
+from pyhookext.hooks.observer import Observer
 from pyhookext.kernels.backends import backend
 from pyhookext.kernels.binning import Bins
 from pyhookext.monitor.watch import watch
@@ -31,7 +32,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Bins",
+    "Capture",
     "Error",
+    "Event",
+    "Notice",
+    "Observer",
     "Stats",
     "backend",
     "capture",

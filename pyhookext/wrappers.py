@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 
 from pyhookext.errors import InvalidTypeError, type_name
-from pyhookext.torch_internals import WRAPPED_ATTRIBUTES, children
+from pyhookext.torch_internals import WRAPPED_ATTRIBUTES, child_table, children
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:
     """The name of the child that `module` merely wraps, if it is a wrapper."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
-    own = children(module)
-    return next((name for name in WRAPPED_ATTRIBUTES if name in own), None)
+    own = child_table(module)
+    return next((name for name in WRAPPED_ATTRIBUTES if own.get(name) is not None), None)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

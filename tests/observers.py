@@ -32,6 +32,19 @@ class Seen:
         found = [each.to_dense().cpu() for each in found]
         torch.testing.assert_close(found, [each.detach().cpu() for each in calls], rtol=0, atol=0)
 
+    def check_passes(self, name, at, *passes):
+        """One tensor for each pass. A capture holds the last."""
+        if self.kind == "hook":
+            found = [each.tensor for each in self.events if (each.name, each.at) == (name, at)]
+            torch.testing.assert_close(found, [x.detach() for x in passes], rtol=0, atol=0)
+        else:
+            self.check(name, at, *(passes if self.kind == "watch" else passes[-1:]))
+
+    def names(self, at="output"):
+        if self.kind == "hook":
+            return {each.name for each in self.events if each.at == at}
+        return set(self.observer.at(at))
+
     def check_missing(self, name, at, reason):
         if self.kind == "hook":
             assert not self._calls(name, at)

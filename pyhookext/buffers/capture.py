@@ -44,7 +44,9 @@ class _LatestPass(Readings):
         self._keeper = keeper
 
     def names(self, at: str) -> Iterable[str]:
-        return [site[0] for site in self._keeper.sites() if site[1] == at and self.has(site)]
+        return [
+            site[0] for site in self._keeper.recorded_sites() if site[1] == at and self.has(site)
+        ]
 
     def has(self, site: Site) -> bool:
         return any(any(self._keeper.find(site, p)) for p in self._keeper.passes_of(site[0])[-1:])
@@ -115,6 +117,7 @@ class Captured(SiteMapping[Tensor]):
         return values[pick(site[0], len(values), call)].clone()
 
     def _latest(self, name: str) -> Pass:
+        self._attachment.follow_model(self._sites.layer_of(name) if isinstance(name, str) else "")
         self._site_with_data(name)
         return self._keeper.passes_of(name)[-1]
 

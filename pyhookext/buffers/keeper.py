@@ -114,7 +114,7 @@ class Keeper(Sink):
     def is_outside_tap(self, name: str) -> bool:
         return name in self._tap_passes
 
-    def sites(self) -> set[Site]:
+    def recorded_sites(self) -> set[Site]:
         return {site for shelf in list(self._shelves.values()) for site in list(shelf.by_site)}
 
     def find(self, site: Site, during: Pass) -> Iterator[Found]:

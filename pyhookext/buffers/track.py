@@ -64,9 +64,14 @@ class Track:
             ):
                 self._clear(slot)
                 ring = self._make_room(tensor.numel(), dtype, tensor.device)
-            ring.write(tensor, (slot - self._slot) % self._last)
-            self._slot = slot
-            self._entries[slot] = _InRing(call, tensor.shape, order)
+            try:
+                ring.write(tensor, (slot - self._slot) % self._last)
+                self._slot = slot
+                self._entries[slot] = _InRing(call, tensor.shape, order)
+            except KeyboardInterrupt:
+                # The device's cursor may or may not have moved, so no slot can be trusted.
+                self._free()
+                raise
 
     def hold(self, tensor: Tensor, call: Call, dtype: torch.dtype) -> None:
         """Keep a copy of any tensor, in its graph if it has one."""
@@ -87,9 +92,12 @@ class Track:
 
     def close(self) -> None:
         with self._lock:
-            for slot in range(self._last):
-                self._clear(slot)
-            self._drop_ring()
+            self._free()
+
+    def _free(self) -> None:
+        for slot in range(self._last):
+            self._clear(slot)
+        self._drop_ring()
 
     def _read(self, entry: _InRing | _Copy) -> Tensor:
         if isinstance(entry, _Copy):

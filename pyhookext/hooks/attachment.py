@@ -5,22 +5,26 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor, is_grad_enabled, nn
 
 from pyhookext import torch_internals
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
-from pyhookext.hooks import compiled, compiled_calls, gradients, passes, recomputation
+from pyhookext.hooks import compiled, compiled_calls, global_hooks, gradients, passes, recomputation
+from pyhookext.hooks.layer_hooks import LayerHooks, Saved
 from pyhookext.hooks.masks import Mask
-from pyhookext.hooks.module_hooks import EnterHook, InputHook, LeaveHook, OutputHook
 from pyhookext.hooks.passes import UNROUTED, Call, PassTracker
 from pyhookext.hooks.probe import Arguments, Probe
-from pyhookext.hooks.selection import Layers, ancestors, select
+from pyhookext.hooks.selection import Layers, Selection
 from pyhookext.hooks.sink import Sink, UnobservableError
 from pyhookext.hooks.sites import NO_GRADIENT, Site, Sites
-from pyhookext.hooks.tensors import Suffixed, tensors_in
+from pyhookext.hooks.tensors import Suffixed
 from pyhookext.kernels.streams import is_capturing
-from pyhookext.torch_internals import in_plain_forward
+from pyhookext.torch_internals import (
+    in_function_forward,
+    in_plain_eager,
+    in_plain_forward,
+    is_batched,
+)
 from pyhookext.torch_internals.compiler import never_compile_alone
 from pyhookext.wrappers import named_layers
 
@@ -36,87 +40,77 @@ class Attachment:
 
     def __init__(self, model: nn.Module, layers: Layers, ats: tuple[str, ...], sink: Sink) -> None:
         named = dict(named_layers(model))
-        chosen = select(named, layers)
-        self.sites, self.sink, self.closed = Sites(named, chosen, ats), sink, False
-        self._handles: list[RemovableHandle] = []
-        sink.sites = self.sites
-        self._start()
-        self._model = weakref.ref(named[""])
-        self._attach(named, chosen)
-
-    def follow_model(self) -> None:
-        """Move the hooks to the modules that bear the chosen names now. Cheap if none changed.
-
-        Give the constructor the user's own `layers`, so that new layers can be matched too.
-        """
-        model = self._model and self._model()
-        if model is None or self.closed:
-            return
-        named = dict(named_layers(model))
-        if any(named.get(name) is not module() for name, module in self._chosen.items()):
-            for handle in self._handles:
-                handle.remove()
-            self._handles = []
-            self._attach(named, {name: named[name] for name in self._chosen if name in named})
-
-    def _attach(self, named: dict[str, nn.Module], chosen: dict[str, nn.Module]) -> None:
-        self._chosen = {name: weakref.ref(module) for name, module in chosen.items()}
-        outer = ancestors(named, chosen) if self.sink.routed else {}
-        plan = [
-            (EnterHook, outer),
-            (InputHook, chosen if "input" in self._sides else {}),
-            (OutputHook, chosen if "output" in self._sides else {}),
-            (LeaveHook, outer),
-        ]
+        selection = Selection.parse(named, layers)
+        sink.sites = Sites(named, selection.among(named), ats)
+        self._start(sink.sites, sink, selection)
         try:
-            for kind, modules in plan:
-                for name, module in modules.items():
-                    self._handles.append(kind(name, self).register(module))
+            global_hooks.acquire(self._layers)
+            self._layers.attach(named)
         except BaseException:
             self.close()
             raise
 
-    def _start(self) -> None:
-        self._model: weakref.ref[nn.Module] | None = None
-        compiled.prepare()
-        passes.intercept_data_parallel()
-        ats = self.sites.ats
-        self._sides = [side for side, grad in _GRADIENT_OF.items() if side in ats or grad in ats]
+    def _start(self, sites: Sites, sink: Sink, selection: Selection) -> None:
+        self.sites, self.sink, self.closed = sites, sink, False
+        ats = sites.ats
+        sides = [side for side, grad in _GRADIENT_OF.items() if side in ats or grad in ats]
         # For each side: the `at` of its values, and the `at` of its gradients.
         self._wanted: dict[str, tuple[list[str], list[str]]] = {}
-        for side, among in (("input", ["input"]), ("output", ["output"]), ("tap", self._sides)):
+        for side, among in (("input", ["input"]), ("output", ["output"]), ("tap", sides)):
             grads = [_GRADIENT_OF[at] for at in among if _GRADIENT_OF[at] in ats]
             self._wanted[side] = [at for at in among if at in ats], grads
         self.wants_gradients = bool(self._wanted["tap"][1])
-        self.keeps_graph = self.sink.keeps_graph
+        self.keeps_graph, self.routed = sink.keeps_graph, sink.routed
         self.mask: Mask | None = None
         self.suspended = False
+        self.passes = PassTracker(sink.begin_pass) if sink.routed else None
+        # An autograd graph must not keep the observer alive: the observer may be keeping the graph.
+        self._weak = weakref.ref(self)
         self._leaf_hooks = gradients.LeafHooks()
         self._taps = Probe("", weakref.proxy(self))  # A proxy, so that there is no cycle.
-        self.passes = PassTracker(self.sink.begin_pass) if self.sink.routed else None
+        self._layers = LayerHooks(self, selection, sites, sides)
+
+    def follow_model(self, name: str | None = None) -> None:
+        """Move the hooks to the modules that bear the chosen names now. Cheap if none changed.
+
+        An assignment of a layer is followed as it happens. This finds the other changes, or with
+        `name` those to that one layer.
+        """
+        self._layers.follow(name=name)
 
     def close(self) -> None:
-        self.closed = True
-        for handle in self._handles:
-            handle.remove()
-        self._handles, self.mask = [], None
-        self._leaf_hooks.remove_all()
+        try:
+            self.follow_model()  # The last chance to say that calls were missed.
+        finally:
+            self.closed, self.mask = True, None
+            self._layers.detach()
+            self._leaf_hooks.remove_all()
+            if self.passes:
+                self.passes.forget_running_call()
+            global_hooks.release(self._layers)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A model that holds its own observer gets a working one when it is copied."""
-        hooks = [torch_internals.hook_behind(handle) for handle in self._handles]
-        return self.sites, self.sink, self.closed, self._handles, hooks
+        return self.sites, self.sink, self.closed, self._layers.save()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.sites, self.sink, self.closed, self._handles, hooks = state
-        self._start()
-        for hook in hooks:
-            if isinstance(hook, Probe):
-                hook.listener = self
+        sites, sink, closed, *rest = state
+        selection, named, hooks = rest[0] if len(rest) == 1 else _from_version_1(*rest)
+        sink.sites = sites
+        self._start(sites, sink, selection)
+        self.closed = closed
+        if not closed:
+            global_hooks.acquire(self._layers)
+            self._layers.restore(named, hooks)
 
-    def cross(self, name: str, side: str) -> None:
-        if self.passes and (in_plain_forward() or not _is_hidden_forward()):
-            self.passes.enter(name) if side == "enter" else self.passes.leave(name)
+    def cross(self, name: str, side: str, in_graph: bool) -> None:
+        if self.passes is None or not (in_plain_forward() or _is_real_forward()):
+            return
+        if side == "leave":
+            self.passes.leave(name)
+        elif self.passes.enter(name, in_graph):
+            # A graph that is running already will not call the hooks that go on now.
+            self._layers.follow(in_time=not in_graph)
 
     def tap(self, name: str, tensor: Tensor) -> None:
         """Observe `tensor` as the input and output of a layer that changes nothing."""
@@ -143,50 +137,51 @@ class Attachment:
         side: str,
         tensors: Suffixed,
         arguments: Arguments | None,
-        mark: int | None = None,
+        call_id: int | None = None,
     ) -> None:
-        """`mark` is given where the tensors come from inside a compiled graph."""
-        if self.suspended or (
-            self.sink.paused and not any(is_capturing(tensor.device) for _, tensor in tensors)
-        ):
+        """`call_id` is given where the tensors come from inside a compiled graph."""
+        if self.suspended or (self.sink.paused and not _in_cuda_graph(tensors)):
             return None
-        call: Call | None = UNROUTED
-        recomputing = False
-        if not in_plain_forward():
-            if transform := torch_internals.active_transform():
-                return self.skip(name, transform)
-            if not torch_internals.in_plain_eager():
-                with torch_internals.without_dispatch_modes():
-                    return self.observe(name, side, tensors, arguments, mark)
-            recomputing, call = True, recomputation.recall((id(self), name, side))
-        elif self.passes is not None or self.mask is not None:
-            call = self._route(name, side)
+        call: Call | None
+        if in_plain_forward():
+            plain = self.passes is None and self.mask is None
+            call = value_call = UNROUTED if plain else self._route(name, side)
+        elif torch.compiler.is_exporting():
+            return None
+        elif transform := torch_internals.active_transform():
+            return self.skip(name, transform)
+        elif not in_plain_eager():
+            with torch_internals.without_dispatch_modes():
+                return self.observe(name, side, tensors, arguments, call_id)
+        else:
+            call, value_call = recomputation.recall((id(self), name, side)), None
 
         value_ats, gradient_ats = self._wanted[side]
-        for at in value_ats:
-            for suffix, tensor in tensors:
-                self.deliver((name + suffix, at), tensor, None if recomputing else call)
         if not tensors:
             for at in (*value_ats, *gradient_ats):
                 self.sites.notes[name, at] = f"the layer's {side} holds no tensor."
-        if call and gradient_ats:
+        for at in value_ats:
             for suffix, tensor in tensors:
-                sites = [(name + suffix, at) for at in gradient_ats]
-                if mark is None:
-                    self._hook_gradient(sites, tensor, call, arguments)
-                elif compiled_calls.expect((id(self), name + suffix, mark), tensor, call):
-                    self._hook_tensor(sites, tensor, call, None)
-            recomputation.remember((id(self), name, side), call)
+                self.deliver((name + suffix, at), tensor, value_call)
+        if gradient_ats and call:
+            for suffix, tensor in tensors:
+                if call_id is None or compiled_calls.expect(
+                    (id(self), name + suffix, call_id), tensor, call
+                ):
+                    for at in gradient_ats:
+                        self._hook_gradient((name + suffix, at), tensor, call, arguments, call_id)
+            if in_function_forward():
+                recomputation.remember((id(self), name, side), call)
         return None
 
     def observe_compiled_gradient(
-        self, name: str, side: str, suffix: str, gradient: Tensor, mark: int
+        self, name: str, side: str, suffix: str, gradient: Tensor, call_id: int
     ) -> None:
         if not self.suspended and (
-            call := compiled_calls.expected((id(self), name + suffix, mark))
+            call := compiled_calls.expected((id(self), name + suffix, call_id))
         ):
-            sites = [(name + suffix, at) for at in self._wanted[side][1]]
-            _deliver_gradient(weakref.ref(self), sites, call, gradient)
+            for at in self._wanted[side][1]:
+                _deliver_gradient(self._weak, (name + suffix, at), call, gradient)
 
     def deliver(self, site: Site, tensor: Tensor, call: Call | None) -> None:
         """`call` is None for a value that a checkpoint made a second time."""
@@ -208,49 +203,72 @@ class Attachment:
         return call if self.mask is None else call._replace(mask=passes.own_part(self.mask))
 
     def _hook_gradient(
-        self, sites: list[Site], tensor: Tensor, call: Call, arguments: Arguments | None
+        self,
+        site: Site,
+        tensor: Tensor,
+        call: Call,
+        arguments: Arguments | None,
+        call_id: int | None,
     ) -> None:
-        note: str | None = NO_GRADIENT
-        if tensor.requires_grad and torch.is_grad_enabled():
-            note = _VIEW_CHANGED if self._hook_tensor(sites, tensor, call, arguments) else None
-        for site in sites:
-            if note:
-                self.sites.notes[site] = note
-            else:
-                self.sites.notes.pop(site, None)
-
-    def _hook_tensor(
-        self, sites: list[Site], tensor: Tensor, call: Call, arguments: Arguments | None
-    ) -> bool:
-        """Says whether an in-place op could yet hide the gradient."""
-        # The graph must not keep the observer alive: the observer may be keeping the graph.
-        deliver = functools.partial(_deliver_gradient, weakref.ref(self), sites, call)
+        notes = self.sites.notes
+        # A compiled graph runs with gradients off, and still has them.
+        if not (tensor.requires_grad and (is_grad_enabled() or call_id is not None)):
+            notes[site] = NO_GRADIENT
+            return
+        deliver = functools.partial(_deliver_gradient, self._weak, site, call)
+        # A tensor that comes by again keeps one hook, so that its gradient counts once.
+        key = id(self), site, call.number, call.shard
         # Reading grad_fn also refreshes a view that was changed through an alias, on which
         # register_hook would crash.
         if tensor.grad_fn is None:
-            self._leaf_hooks.add((sites[0], call.number, call.shard), tensor, deliver)
-            return False
-        return gradients.hook_result(tensor, deliver, arguments and tensors_in(*arguments))
+            self._leaf_hooks.add(key, tensor, deliver)
+        elif gradients.hook_result(tensor, key, deliver, arguments):
+            notes[site] = _VIEW_CHANGED
+            return
+        if site in notes:
+            notes.pop(site, None)
 
 
-def _is_hidden_forward() -> bool:
-    return torch_internals.in_backward() or torch_internals.active_transform() is not None
+def _from_version_1(
+    handles: list[Any], hooks: list[Any]
+) -> tuple[Selection, dict[str, Any], Saved]:
+    """Such a pickle does not say which model is observed, so the copy cannot follow changes."""
+    saved: Saved = {}
+    for hook, handle in zip(hooks, handles, strict=True):
+        if isinstance(hook, Probe):
+            saved.setdefault(hook.name, []).append((hook, handle))  # type: ignore[arg-type]
+    return Selection(), {}, saved
+
+
+def _in_cuda_graph(tensors: Suffixed) -> bool:
+    for _, tensor in tensors:  # noqa: SIM110  A generator would double the cost of a paused hook.
+        if tensor.is_cuda and is_capturing(tensor.device):
+            return True
+    return False
+
+
+def _is_real_forward() -> bool:
+    """As opposed to a recomputation, a transform or an export."""
+    return not (
+        torch_internals.in_backward()
+        or torch_internals.active_transform()
+        or torch.compiler.is_exporting()
+    )
 
 
 def _deliver_gradient(
-    reference: weakref.ref[Attachment], sites: list[Site], call: Call, gradient: Tensor | None
+    reference: weakref.ref[Attachment], site: Site, call: Call, gradient: Tensor | None
 ) -> None:
     attachment = reference()
     if attachment is None or attachment.closed or gradient is None:
         return
-    for site in sites:
-        if torch_internals.active_transform() or torch_internals.is_batched(gradient):
-            attachment.sites.skip(site, "Batched gradients cannot be read.")
-        elif torch_internals.in_plain_eager():
+    if in_plain_eager() and not is_batched(gradient):
+        attachment.deliver(site, gradient, call)
+    elif torch_internals.active_transform() or is_batched(gradient):
+        attachment.sites.skip(site, "Batched gradients cannot be read.")
+    else:
+        with torch_internals.without_dispatch_modes():
             attachment.deliver(site, gradient, call)
-        else:
-            with torch_internals.without_dispatch_modes():
-                attachment.deliver(site, gradient, call)
 
 
 never_compile_alone(_deliver_gradient)

@@ -1,6 +1,5 @@
 """`hx.hook`: the user's own function, with this library's routing."""
 
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,12 @@ from pyhookext.hooks.passes import Call
 from pyhookext.hooks.selection import Layers
 from pyhookext.hooks.sink import Sink
 from pyhookext.hooks.sites import Site, parse_at
+from pyhookext.hooks.tensors import suffixed_tensors
+
+_IGNORED = (
+    "pyhookext only observes, so the model goes on with its own tensor. To replace an output, use "
+    "register_forward_hook. Return None to silence this."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +37,8 @@ class Event:
 
 
 class _Callback(Sink):
-    def __init__(self, function: Callable[[Event], Any] | None = None) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Event], Any] | None = None, copy: bool = True) -> None:
+        self._function, self._copy = function, copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model must not call into the original's function.
@@ -42,14 +47,12 @@ class _Callback(Sink):
     def record(self, site: Site, tensor: Tensor, call: Call) -> None:
         if self._function is None:
             return
-        alias = tensor.detach()
-        reference = weakref.ref(alias)
-        self._function(Event(*site, alias, call.number, call.shard))
-        del alias
-        # Only a tensor that the function kept is copied, before an in-place op can reach it.
-        kept = reference()
-        if kept is not None and type(kept) is Tensor:
-            kept.data = kept.clone()
+        # Copied beforehand, since an array that the function keeps cannot be moved afterwards.
+        own = tensor.detach().clone() if self._copy else tensor.detach()
+        result = self._function(Event(*site, own, call.number, call.shard))
+        if result is not None and isinstance(result, Tensor | tuple) and suffixed_tensors(result):
+            what = f"The hook's function returned a tensor for {site[0]!r}, which is ignored."
+            self.sites.announce(what, _IGNORED)
 
 
 def hook(
@@ -58,17 +61,19 @@ def hook(
     fn: Callable[[Event], Any],
     *,
     at: str | Iterable[str] = "output",
+    copy: bool = True,
 ) -> Observer:
     """Call `fn(event)` for every tensor at the chosen sites.
 
         with hx.hook(model, "conv2", print, at=("input", "output", "grad_output")):
             model(x).sum().backward()
 
-    `event.tensor` is detached and shares the model's memory while `fn` runs, so do not write to it.
-    It is safe to keep. What `fn` returns is ignored.
+    `event.tensor` is a detached copy, so all of it is safe to keep. With `copy=False` it shares
+    the model's memory instead: do not write to it, and keep nothing of it once `fn` has returned.
+    What `fn` returns is ignored.
     """
     if not callable(fn):
         raise InvalidTypeError(
             f"Expected a function, but found {type_name(fn)}. Call hook(model, layers, fn)."
         )
-    return Observer(Attachment(model, layers, parse_at(at), _Callback(fn)))
+    return Observer(Attachment(model, layers, parse_at(at), _Callback(fn, bool(copy))))

@@ -17,18 +17,21 @@ from pyhookext.hooks import gradients
 from pyhookext.hooks.probe import Arguments, Listener, Probe, probe_of
 from pyhookext.hooks.tensors import Suffixed, suffixed_arguments
 from pyhookext.torch_internals import compiler
+from pyhookext.torch_internals.lookup import announce_missing
 
 _Result = TypeVar("_Result")
 _library = torch.library.Library("pyhookext", "FRAGMENT")
 _ops = torch.ops.pyhookext
 # Tells the calls of one layer within a graph apart.
-_marks = itertools.count()
+_call_ids = itertools.count()
 
 
 def observe(
     listener: Listener, probe: Probe, label: str, tensors: Suffixed, arguments: Arguments | None
 ) -> None:
     """Traced by torch.compile. `label` follows the probe's name."""
+    if not _is_observable():
+        return
     if listener.keeps_graph:
         # An op cannot hand out a tensor that is still in the autograd graph.
         eagerly(_observe_eagerly, probe, label, tensors, arguments)
@@ -36,12 +39,14 @@ def observe(
     wanted = listener.wants_gradients
     inputs = [x for _, x in suffixed_arguments(*arguments)] if wanted and arguments else None
     suffixes, values = [suffix for suffix, _ in tensors], [value for _, value in tensors]
-    _observe_in_graph(probe.token, label, suffixes, values, inputs, wanted, _backward_pass())
+    flags = wanted, listener.routed
+    _observe_in_graph(probe.token, label, suffixes, values, inputs, *flags, _backward_pass())
 
 
 def cross(probe: Probe) -> None:
     """Traced by torch.compile."""
-    _cross_in_graph(probe.token, _backward_pass())
+    if _is_observable():
+        _cross_in_graph(probe.token, _backward_pass())
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -55,6 +60,18 @@ def eagerly(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _
 
 
 _call_eagerly = _call
+
+
+def _is_observable() -> bool:
+    """Runs while a hook is traced. An exported program must run without this library."""
+    if torch.compiler.is_exporting():
+        return False
+    with compiler.noting_what_is_missing():
+        for name in _OPS:
+            compiler.keep_out_of_cuda_graphs(f"pyhookext::{name}")
+    if compiler.missing:
+        announce_missing(compiler.missing[0], "layers in compiled code are not observed")
+    return not compiler.missing
 
 
 def _backward_pass() -> int:
@@ -75,10 +92,10 @@ def _observe_eagerly(
     label: str,
     tensors: Suffixed,
     arguments: Arguments | None,
-    mark: int | None = None,
+    call_id: int | None = None,
 ) -> None:
     if probe and probe.listener:
-        probe.listener.observe(probe.name + label, probe.side, tensors, arguments, mark)
+        probe.listener.observe(probe.name + label, probe.side, tensors, arguments, call_id)
 
 
 def _observe_in_graph(
@@ -88,11 +105,12 @@ def _observe_in_graph(
     values: list[Tensor],
     inputs: list[Tensor] | None,
     wants_gradients: bool,
+    routed: bool,
     compiled_during: int,
 ) -> None:
+    arguments = None if inputs is None else (tuple(inputs), dict[str, Any]())
     if type(token) is Tensor:
         # A backend that traces no further runs this function with the real tensors.
-        arguments = None if inputs is None else (tuple(inputs), dict[str, Any]())
         tensors = list(zip(suffixes, values, strict=True))
         _observe_eagerly(probe_of(token), label, tensors, arguments)
         return
@@ -101,19 +119,20 @@ def _observe_in_graph(
     if transform := torch_internals.active_transform():
         _ops.skip(token, label, transform)
         return
-    mark = next(_marks)
-    _ops.observe(token, label, suffixes, [torch_internals.local_tensor(x) for x in values], mark)
+    call_id = next(_call_ids)
+    _ops.observe(token, label, suffixes, [torch_internals.local_tensor(x) for x in values], call_id)
     for suffix, value in zip(suffixes, values, strict=True):
         if wants_gradients and value.requires_grad and torch.is_grad_enabled():
-            deliver = functools.partial(_deliver_in_graph, token, label, suffix, mark)
-            gradients.hook_result(value, deliver, inputs, traced=True)
+            deliver = functools.partial(_deliver_in_graph, token, label, suffix, call_id)
+            key = id(token), label, suffix, call_id if routed else None
+            gradients.hook_result(value, key, deliver, arguments, traced=True)
 
 
 def _deliver_in_graph(
-    token: Tensor, label: str, suffix: str, mark: int, gradient: Tensor | None
+    token: Tensor, label: str, suffix: str, call_id: int, gradient: Tensor | None
 ) -> None:
     if gradient is not None:
-        _ops.observe_gradient(token, label, suffix, torch_internals.local_tensor(gradient), mark)
+        _ops.observe_gradient(token, label, suffix, torch_internals.local_tensor(gradient), call_id)
 
 
 def _cross_in_graph(token: Tensor, compiled_during: int) -> None:
@@ -124,20 +143,22 @@ def _cross_in_graph(token: Tensor, compiled_during: int) -> None:
 
 
 def _run_observe(
-    token: Tensor, label: str, suffixes: list[str], values: list[Tensor], mark: int
+    token: Tensor, label: str, suffixes: list[str], values: list[Tensor], call_id: int
 ) -> None:
-    _observe_eagerly(probe_of(token), label, list(zip(suffixes, values, strict=True)), None, mark)
+    _observe_eagerly(
+        probe_of(token), label, list(zip(suffixes, values, strict=True)), None, call_id
+    )
 
 
-def _run_gradient(token: Tensor, label: str, suffix: str, gradient: Tensor, mark: int) -> None:
+def _run_gradient(token: Tensor, label: str, suffix: str, gradient: Tensor, call_id: int) -> None:
     if (probe := probe_of(token)) and probe.listener:
         name = probe.name + label
-        probe.listener.observe_compiled_gradient(name, probe.side, suffix, gradient, mark)
+        probe.listener.observe_compiled_gradient(name, probe.side, suffix, gradient, call_id)
 
 
 def _run_cross(token: Tensor) -> None:
     if (probe := probe_of(token)) and probe.listener:
-        probe.listener.cross(probe.name, probe.side)
+        probe.listener.cross(probe.name, probe.side, True)
 
 
 def _run_skip(token: Tensor, label: str, transform: str) -> None:
@@ -146,19 +167,27 @@ def _run_skip(token: Tensor, label: str, transform: str) -> None:
 
 
 _OPS: dict[str, tuple[str, Callable[..., None]]] = {
-    "observe": (", str label, str[] suffixes, Tensor[] values, int mark", _run_observe),
-    "observe_gradient": (", str label, str suffix, Tensor gradient, int mark", _run_gradient),
+    "observe": (", str label, str[] suffixes, Tensor[] values, int call_id", _run_observe),
+    "observe_gradient": (", str label, str suffix, Tensor gradient, int call_id", _run_gradient),
     "cross": ("", _run_cross),
     "skip": (", str label, str transform", _run_skip),
 }
 
 
+def prepare() -> Callable[[], None]:
+    """Call before the first hook goes on. The result stops waiting for the compiler's import."""
+    return compiler.when_compiler_loads(_prepare_compiler)
+
+
+def _prepare_compiler() -> None:
+    _register()
+    try:
+        compiler.guard_on_hooks()
+    except (AttributeError, KeyError) as error:
+        announce_missing(str(error), "code that was compiled without hooks may ignore them")
+
+
 @functools.cache
-def prepare() -> None:
-    """Call before the first hook goes on."""
-    compiler.when_compiler_loads(_register)
-
-
 def _register() -> None:
     global _call_eagerly  # noqa: PLW0603
     _call_eagerly = torch.compiler.disable(
@@ -166,6 +195,13 @@ def _register() -> None:
         reason="pyhookext cannot compile keep_graph=True, reads of a capture, or a monitor's step. "
         "Read and step outside the compiled function, or drop fullgraph=True.",
     )
+    for constant in (_is_observable, _backward_pass):
+        torch.compiler.assume_constant_result(constant)
+    with compiler.noting_what_is_missing():
+        _define_ops()
+
+
+def _define_ops() -> None:
     # The bodies are Python, which the replay of a CUDA graph would leave out.
     tags = (torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout)
     for name, (parameters, body) in _OPS.items():
@@ -174,10 +210,7 @@ def _register() -> None:
         _library.impl(name, body, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"pyhookext::{name}", lambda *arguments: None, lib=_library)
-        compiler.keep_out_of_cuda_graphs(f"pyhookext::{name}")
         compiler.keep_in_order(getattr(_ops, name).default)
     for function in (_observe_in_graph, _cross_in_graph):
         torch.compiler.allow_in_graph(function)
         torch.fx.node.has_side_effect(function)
-    torch.compiler.assume_constant_result(_backward_pass)
-    compiler.guard_on_hooks()

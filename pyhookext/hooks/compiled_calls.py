@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyhookext import torch_internals
 from pyhookext.hooks.passes import UNROUTED, Call
+from pyhookext.torch_internals.call_stack import function_nodes
 from pyhookext.torch_internals.compiler import is_compiled_node
 
 _METADATA_KEY = "pyhookext.compiled_calls"
@@ -22,7 +23,7 @@ def expect(key: Hashable, tensor: Tensor, call: Call) -> bool:
     """
     if (call is UNROUTED and not tensor.requires_grad) or not torch_internals.in_function_forward():
         return False
-    node: Any = next(torch_internals.function_nodes(), None)
+    node: Any = next(function_nodes(), None)
     if not is_compiled_node(node):
         return False
     # A history proves nothing: CUDA graphs reuse their outputs, with that of the pass before.

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from pyhookext import torch_internals
-from pyhookext.hooks.tensors import memory_order
+from pyhookext.hooks.probe import Arguments
+from pyhookext.hooks.tensors import memory_order, tensors_in
+from pyhookext.torch_internals.hook_tables import set_gradient_hook
 
 Deliver = Callable[[Tensor], None]
 
@@ -26,9 +28,10 @@ class LeafHooks:
         self._hooks = weakref.WeakValueDictionary()
 
     def add(self, key: Hashable, leaf: Tensor, deliver: Deliver) -> None:
-        if earlier := self._hooks.get((key, id(leaf))):
-            earlier.handle.remove()
-        self._hooks[key, id(leaf)] = _LeafHook(leaf, deliver)
+        hook = self._hooks.get((key, id(leaf)))
+        if hook is None:
+            hook = self._hooks[key, id(leaf)] = _LeafHook(leaf)
+        hook.expect(deliver)
 
     def remove_all(self) -> None:
         for hook in list(self._hooks.values()):
@@ -36,67 +39,97 @@ class LeafHooks:
 
 
 class _LeafHook:
-    def __init__(self, leaf: Tensor, deliver: Deliver) -> None:
-        self._deliver = deliver
-        self._spent = False
+    """Each forward call is owed a backward pass. Any further one is of an unrelated graph."""
+
+    def __init__(self, leaf: Tensor) -> None:
+        self._leaf = weakref.ref(leaf)
+        self._owed, self._version_at_backward = 0, -1
         self.handle: RemovableHandle = leaf.register_hook(unserializable_hook(self))
 
+    def expect(self, deliver: Deliver) -> None:
+        self._expire()
+        self._deliver, self._version_at_backward = deliver, -1
+        self._owed += 1
+
     def __call__(self, gradient: Tensor) -> None:
-        if not self._spent:
-            # Any later gradient belongs to a graph that the layer had no part in.
-            self._spent = not torch_internals.backward_keeps_graph()
+        self._expire()
+        if self._owed and (leaf := self._leaf()) is not None:
+            self._owed -= not torch_internals.backward_keeps_graph()
+            self._version_at_backward = torch_internals.version(leaf)
             self._deliver(gradient)
+
+    def _expire(self) -> None:
+        """One backward pass may serve several calls. An update of the leaf shows that it has."""
+        leaf = self._leaf()
+        if leaf is not None and self._version_at_backward not in (
+            -1,
+            torch_internals.version(leaf),
+        ):
+            self._owed = 0
 
 
 def hook_result(
-    tensor: Tensor, deliver: Deliver, inputs: Iterable[Tensor] | None, *, traced: bool = False
+    tensor: Tensor,
+    key: Hashable,
+    deliver: Deliver,
+    arguments: Arguments | None,
+    traced: bool = False,
 ) -> bool:
     """Hook a tensor that is no leaf, and say whether an in-place op could yet hide its gradient.
 
-    `inputs` are those of the layer that returned it, if one did. A `traced` tensor has no memory.
+    It replaces an earlier hook with this `key`. `arguments` are those of the layer that returned
+    the tensor, if one did. A `traced` tensor has no memory.
     """
     base = torch_internals.view_base(tensor)
     if base is None or tensor.is_nested or not (traced or type(tensor) is Tensor):
-        tensor.register_hook(unserializable_hook(deliver))
+        set_gradient_hook(tensor, key, deliver)
         return False
-    owns_base = _is_linear_result(tensor, base) if inputs is None else _is_new(base, inputs)
-    witness = tensor
+    if arguments is None:
+        owns_base = _is_linear_result(tensor, base)
+    else:
+        owns_base = _is_new(base, tensors_in(*arguments))
+    versioned = tensor
     if not traced:
         # Shares the view's version counter, without keeping its memory.
-        witness = tensor.detach()
-        witness.data = witness.new_empty(0)
-    _hook_view(tensor, base if owns_base else None, witness, deliver, traced)
+        versioned = tensor.detach()
+        versioned.data = versioned.new_empty(0)
+    _hook_view(tensor, base if owns_base else None, versioned, key, deliver, traced)
     return True
 
 
 def _hook_view(
-    view: Tensor, own_base: Tensor | None, witness: Tensor, deliver: Deliver, traced: bool
+    view: Tensor,
+    own_base: Tensor | None,
+    versioned: Tensor,
+    key: Hashable,
+    deliver: Deliver,
+    traced: bool,
 ) -> None:
     """An in-place op on a view cuts it out of the graph, and sends the gradient to its base.
 
     Where the view spans a base that nothing else uses, the base's gradient is the view's. Otherwise
     nothing is delivered, since the view's own hook would see only the uses before the op.
     """
-    original = torch_internals.version(witness)
+    original = torch_internals.version(versioned)
 
     def from_view(gradient: Tensor) -> None:
-        if torch_internals.version(witness) == original:
+        if torch_internals.version(versioned) == original:
             deliver(gradient)
 
-    view.register_hook(unserializable_hook(from_view))
+    set_gradient_hook(view, key, from_view)
     if own_base is None or own_base.grad_fn is None or not _spans(view, own_base):
         return
     base_layout, view_layout = (own_base.shape, own_base.stride()), (view.shape, view.stride())
     hidden = contextlib.nullcontext if traced else torch_internals.without_dispatch_modes
 
     def from_base(gradient: Tensor | None) -> None:
-        if gradient is not None and torch_internals.version(witness) != original:
+        if gradient is not None and torch_internals.version(versioned) != original:
             with torch.no_grad(), hidden():
                 if gradient.stride() != base_layout[1]:
                     gradient = gradient.new_empty_strided(*base_layout).copy_(gradient)
                 deliver(gradient.as_strided(*view_layout))
 
-    own_base.register_hook(unserializable_hook(from_base))
+    set_gradient_hook(own_base, (key, "base"), from_base)
 
 
 def _is_new(base: Tensor, inputs: Iterable[Tensor]) -> bool:

@@ -1,4 +1,8 @@
-"""The callables that sit in a module's hook dictionaries."""
+"""The callables that sit in a module's hook dictionaries.
+
+Torch leaves the keyword arguments out for a hook that quantisation has copied to a new layer, or
+that another thread is just removing.
+"""
 
 from typing import Any
 
@@ -6,76 +10,92 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
-from pyhookext import torch_internals
 from pyhookext.hooks import compiled
 from pyhookext.hooks.probe import Probe
 from pyhookext.hooks.tensors import suffixed_arguments, suffixed_tensors
+from pyhookext.torch_internals import hook_tables
 from pyhookext.torch_internals.compiler import never_compile_alone
 
-# While another thread adds or removes a hook, torch may call it without the keyword arguments.
 _ABSENT = object()
 
 
 class ModuleHook(Probe):
     """Pickled models name the subclasses, which must therefore keep their names and module."""
 
-    def register(self, module: nn.Module) -> RemovableHandle:
+    @staticmethod
+    def slot(module: nn.Module) -> RemovableHandle:
+        """The tables of `module` that this kind of hook goes into."""
         raise NotImplementedError
+
+    @property
+    def __name__(self) -> str:
+        # The first thing that torch.jit.script asks of a hook.
+        raise AttributeError(
+            "TorchScript cannot compile pyhookext's hooks. Script copy.deepcopy(model), which has "
+            "none, or close the observer first."
+        )
 
 
 class InputHook(ModuleHook):
     side = "input"
 
-    def register(self, module: nn.Module) -> RemovableHandle:
-        return module.register_forward_pre_hook(self, with_kwargs=True)
+    @staticmethod
+    def slot(module: nn.Module) -> RemovableHandle:
+        return hook_tables.pre_hook_slot(module, with_kwargs=True)
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any = _ABSENT) -> None:
-        if self.listener is None or kwargs is _ABSENT:
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
+        if (listener := self.listener) is None:
             return
+        tensors = suffixed_arguments(args, kwargs or {})
         if is_dynamo_compiling():
-            compiled.observe(self.listener, self, "", suffixed_arguments(args, kwargs), None)
+            compiled.observe(listener, self, "", tensors, None)
         else:
-            self.listener.observe(self.name, "input", suffixed_arguments(args, kwargs), None)
+            listener.observe(self.name, "input", tensors, None)
 
 
 class OutputHook(ModuleHook):
     side = "output"
 
-    def register(self, module: nn.Module) -> RemovableHandle:
-        return module.register_forward_hook(self, with_kwargs=True)
+    @staticmethod
+    def slot(module: nn.Module) -> RemovableHandle:
+        return hook_tables.post_hook_slot(module, with_kwargs=True, always=False)
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any, output: Any = _ABSENT) -> None:
-        if self.listener is None or output is _ABSENT:
+        if (listener := self.listener) is None:
             return
+        if output is _ABSENT:
+            kwargs, output = {}, kwargs
         tensors = [("", output)] if isinstance(output, Tensor) else suffixed_tensors(output)
         if is_dynamo_compiling():
-            compiled.observe(self.listener, self, "", tensors, (args, kwargs))
+            compiled.observe(listener, self, "", tensors, (args, kwargs))
         else:
-            self.listener.observe(self.name, "output", tensors, (args, kwargs))
+            listener.observe(self.name, "output", tensors, (args, kwargs))
 
 
 class _Boundary(ModuleHook):
     def __call__(self, *arguments: Any) -> None:
-        if self.listener is None:
+        if (listener := self.listener) is None:
             return
         if is_dynamo_compiling():
             compiled.cross(self)
         else:
-            self.listener.cross(self.name, self.side)
+            listener.cross(self.name, self.side, False)
 
 
 class EnterHook(_Boundary):
     side = "enter"
 
-    def register(self, module: nn.Module) -> RemovableHandle:
-        return module.register_forward_pre_hook(self, prepend=True)
+    @staticmethod
+    def slot(module: nn.Module) -> RemovableHandle:
+        return hook_tables.pre_hook_slot(module, with_kwargs=False)
 
 
 class LeaveHook(_Boundary):
     side = "leave"
 
-    def register(self, module: nn.Module) -> RemovableHandle:
-        return torch_internals.register_always_called(module, self)
+    @staticmethod
+    def slot(module: nn.Module) -> RemovableHandle:
+        return hook_tables.post_hook_slot(module, with_kwargs=False, always=True)
 
 
 # A compiled module's own hooks run outside its graph. Each would otherwise become a graph.

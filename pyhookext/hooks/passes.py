@@ -7,11 +7,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any, NamedTuple
 
 from pyhookext import torch_internals
 from pyhookext.errors import Notice
 from pyhookext.hooks.masks import Mask
+from pyhookext.torch_internals import call_stack
 
 _UNKNOWN_SPLIT = (
     "These replicas run through parallel_apply without DataParallel, so pyhookext cannot tell how "
@@ -63,9 +65,17 @@ class Lane:
     # The outermost module that is running, and how often it has called itself.
     outermost: str | None = None
     recursions: int = 0
+    # The frame of its call. Ctrl-C skips `leave`, and so does any error in compiled code.
+    frame: FrameType | None = None
     # What was called from outside the model during this pass.
     entries: set[Hashable] = field(default_factory=set)
     calls: dict[Hashable, list[int]] = field(default_factory=dict)
+
+    def in_model(self) -> bool:
+        """Whether the outermost module is still running."""
+        if self.frame is not None and not call_stack.is_running(self.frame):
+            self.outermost = self.frame = None
+        return self.outermost is not None
 
 
 class PassTracker:
@@ -78,37 +88,49 @@ class PassTracker:
         self._on_pass = on_pass
         self._threads = threading.local()
         self._tap_serials: dict[str, itertools.count[int]] = {}
+        self._made_in_replica = in_replica()
         with _registry_lock:
             _trackers.add(self)
 
     def lane(self) -> Lane:
         lane: Lane | None = _replica.lanes.get(self) or getattr(self._threads, "lane", None)
         if lane is None:
-            if not in_replica() and torch_internals.in_parallel_apply():
+            if not (self._made_in_replica or _replica.place) and call_stack.in_parallel_apply():
                 warnings.warn(_UNKNOWN_SPLIT, Notice, stacklevel=2)
             owner, serials = threading.current_thread(), itertools.count()
             lane = self._threads.lane = Lane(lambda: Pass(owner, next(serials)))
         return lane
 
-    def enter(self, name: str) -> None:
+    def enter(self, name: str, in_graph: bool) -> bool:
+        """Returns whether this call begins a pass."""
         lane = self.lane()
-        if lane.outermost == name and torch_internals.is_recursive_call():
+        in_model = lane.in_model()
+        if in_model and lane.outermost == name:
             lane.recursions += 1
-        # Otherwise, meeting the outermost module again means that an interrupt skipped `leave`.
-        elif name == "" or lane.outermost in (None, name):
+        elif name == "" or not in_model:
+            before = lane.current
             self._enter_from_outside(lane, name)
+            lane.frame = call_stack.module_call(in_graph)
             lane.outermost, lane.recursions = name, 0
+            return lane.current is not before
+        return False
 
     def leave(self, name: str) -> None:
         lane = self.lane()
         if lane.outermost == name and lane.recursions:
             lane.recursions -= 1
         elif lane.outermost == name:
-            lane.outermost = None
+            lane.outermost = lane.frame = None
+
+    def forget_running_call(self) -> None:
+        """For when no `leave` will come. The frame would keep the model and its inputs alive."""
+        if lane := getattr(self._threads, "lane", None):
+            lane.outermost = lane.frame = None
 
     def call(self, name: str, side: str) -> Call:
         lane, key = self.lane(), (name, side)
-        if lane.outermost is None:
+        # Only a repeated call is worth a look at the stack.
+        if lane.outermost is None or (key in lane.calls and not lane.in_model()):
             self._enter_from_outside(lane, key)
         assert lane.current is not None
         if lane.joined:
@@ -121,7 +143,7 @@ class PassTracker:
     def tap(self, name: str) -> Call:
         """A tap outside the model has passes of its own, so that it ends none of the model's."""
         lane = self.lane()
-        if lane.outermost is not None or lane.split is not None:
+        if lane.in_model() or lane.split is not None:
             return self.call(name, "tap")
         own = Pass(name, next(self._tap_serials.setdefault(name, itertools.count())))
         self._on_pass(own, 0)
@@ -146,7 +168,8 @@ _registry_lock = threading.Lock()
 
 
 def in_replica() -> bool:
-    return _replica.place is not None
+    # The stack tells where the replicas began before the first observer was attached.
+    return _replica.place is not None or call_stack.in_parallel_apply()
 
 
 def own_part(mask: Mask) -> Mask:
@@ -157,9 +180,8 @@ def own_part(mask: Mask) -> Mask:
     return mask.part(shard, split.shards, split.dim)
 
 
-@functools.cache
-def intercept_data_parallel() -> None:
-    torch_internals.intercept_parallel_apply(_apply_in_lanes)
+def intercept_data_parallel() -> Callable[[], None]:
+    return torch_internals.intercept_parallel_apply(_apply_in_lanes)
 
 
 def _apply_in_lanes(
@@ -223,6 +245,8 @@ def _fork(parent: Lane, split: Split) -> list[Lane]:
             shard=shard,
             split=split,
             joined=True,
+            outermost=parent.outermost if parent.in_model() else None,
+            frame=None,  # It is on another thread's stack.
             entries=set(parent.entries),
             calls={key: list(counter) for key, counter in parent.calls.items()},
         )

@@ -17,8 +17,10 @@ class Listener(Protocol):
     # Whether it wants any gradient, and whether its values must stay in the autograd graph.
     wants_gradients: bool
     keeps_graph: bool
+    # Whether it tells passes and calls apart.
+    routed: bool
 
-    def cross(self, name: str, side: str) -> None: ...
+    def cross(self, name: str, side: str, in_graph: bool) -> None: ...
 
     def observe(
         self,
@@ -26,11 +28,11 @@ class Listener(Protocol):
         side: str,
         tensors: Suffixed,
         arguments: Arguments | None,
-        mark: int | None = None,
+        call_id: int | None = None,
     ) -> None: ...
 
     def observe_compiled_gradient(
-        self, name: str, side: str, suffix: str, gradient: Tensor, mark: int
+        self, name: str, side: str, suffix: str, gradient: Tensor, call_id: int
     ) -> None: ...
 
     def skip(self, name: str, transform: str) -> None: ...

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyhookext import torch_internals
 from pyhookext.hooks.passes import Call
+from pyhookext.torch_internals.call_stack import function_nodes
 from pyhookext.torch_internals.compiler import is_compiled_node
 
 _CALLS, _VALUES = "pyhookext.calls", "pyhookext.values"
@@ -21,7 +22,7 @@ def _checkpoint_node() -> Any:
     """The outermost custom Function that is running its forward, which may be a checkpoint."""
     if not torch_internals.in_function_forward():
         return None
-    nodes = [node for node in torch_internals.function_nodes() if not is_compiled_node(node)]
+    nodes = [node for node in function_nodes() if not is_compiled_node(node)]
     return nodes[-1] if nodes else None
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from pyhookext.errors import InvalidValueError, NoDataError, Notice, suggestion, type_name
+from pyhookext.hooks.layer_kinds import is_never_called
 from pyhookext.hooks.selection import Named
 
 Site: TypeAlias = tuple[str, str]
@@ -37,6 +38,24 @@ class Sites:
         self._places = {name: place for place, name in enumerate(chosen)}
         self._obstacles = _obstacles(named, chosen)
         self._announced: set[str] = set()
+
+    def update(self, named: Named, chosen: Named) -> None:
+        """Take in a changed model, or the part of it that `named` lists."""
+        self.kinds.update({name: type_name(module) for name, module in chosen.items()})
+        for name in named:
+            self._obstacles.pop(name, None)
+        self._obstacles.update(_obstacles(named, chosen))
+        self._add_places(chosen)
+        if "" in named:
+            in_order = dict.fromkeys([*chosen, *self._places])
+            self._places = {name: place for place, name in enumerate(in_order)}
+            self.kinds = {name: self.kinds[name] for name in in_order if name in self.kinds}
+
+    def lose(self, name: str, reason: str) -> None:
+        """Note that a change of the model put a layer out of sight."""
+        self._obstacles[name] = reason
+        for at in self.ats:
+            self.notes.pop((name, at), None)
 
     def add_parameters(self, names: Iterable[str]) -> None:
         self.parameters = list(names)
@@ -92,12 +111,15 @@ class Sites:
         return [(x, at) for at in self.ats for x in self.ordered(n for n, a in sites if a == at)]
 
     def skip(self, site: Site, reason: str) -> None:
-        """Note that a tensor was left out, and warn once for each reason."""
+        """Note that a tensor was left out, and say so."""
         self.notes[site] = f"it was skipped. {reason}"
+        self.announce(f"pyhookext skips the {site[1]} of {site[0]!r}, and others like it.", reason)
+
+    def announce(self, what: str, reason: str) -> None:
+        """Warn, once for each reason."""
         if reason not in self._announced:
             self._announced.add(reason)
-            message = f"pyhookext skips the {site[1]} of {site[0]!r}, and others like it. {reason}"
-            warnings.warn(message, Notice, stacklevel=2)
+            warnings.warn(f"{what} {reason}", Notice, stacklevel=2)
 
     def check_at(self, at: str) -> None:
         if at not in self.ats:
@@ -129,7 +151,7 @@ class Sites:
             return f"no gradient has reached it {period}. Run the layer, then call backward()."
         return (
             f"the layer did not run {period}. Hooks fire on layer(x), never on a direct call of "
-            "layer.forward(x)."
+            "layer.forward(x). If its parent uses its weights without calling it, observe that."
         )
 
     def _parameter_reason(self, site: Site, period: str) -> str:
@@ -155,11 +177,12 @@ def _obstacles(named: Named, chosen: Named) -> dict[str, str]:
             reasons[name] = "that layer was not selected. Add it to layers."
         elif name not in chosen:
             reasons[name] = f"it is the same module as {chosen_names[id(module)]!r}. Use that name."
-        elif child == "out_proj" and isinstance(named[parent], nn.MultiheadAttention):
+        elif child == "out_proj" and isinstance(named.get(parent), nn.MultiheadAttention):
             reasons[name] = (
                 "MultiheadAttention uses the weights of out_proj but never calls it. "
                 f"Observe {parent!r}, whose output is the same."
             )
-        elif type(module).forward is nn.Module.forward and "forward" not in vars(module):
-            reasons[name] = f"a {type_name(module)} is never called. Select its children."
+        elif is_never_called(module):
+            instead = "its children" if any(True for _ in module.children()) else "its parent"
+            reasons[name] = f"a {type_name(module)} is never called. Select {instead}."
     return reasons

@@ -1,39 +1,69 @@
 """Every private PyTorch interface that the library touches."""
 
 import contextlib
-import itertools
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.hooks import RemovableHandle
+
+from pyhookext.torch_internals.lookup import private
 
 # The attributes under which torch.compile, FSDP1 and checkpoint_wrapper keep what they wrap.
 WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
-_graph_task_id = torch._C._current_graph_task_id
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_functorch_active = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
+
+def _has_no_memory(tensor: Tensor) -> bool:
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return tensor.layout is torch.strided
+    return False
+
+
+_SELECTIVE = "observed layers cannot be checkpointed selectively"
+_REENTRANT = "layers in a reentrant checkpoint or in compiled code may show no gradients"
+
+# -1 outside any backward pass.
+backward_pass_id: Callable[[], int] = private(
+    "torch._C:_current_graph_task_id", lambda: -1, "checkpointed layers count twice"
+)
+backward_keeps_graph: Callable[[], bool] = private(
+    "torch._C:_autograd._get_current_graph_task_keep_graph",
+    lambda: True,
+    "a leaf's gradient also counts in later backward passes, which the layer had no part in",
+)
+running_backward_node = private("torch._C:_current_autograd_node", lambda: None, _REENTRANT)
+# Whether `is_grads_batched` or a vectorised Jacobian made this gradient.
+is_batched: Callable[[Tensor], bool] = private(
+    "torch._C:_functorch.is_legacy_batchedtensor", _has_no_memory, None
+)
+# Hides our ops from selective checkpointing, which replays ops by their position.
+without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = private(
+    "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext, _SELECTIVE
+)
+_dispatch_modes = private("torch._C:_len_torch_dispatch_stack", lambda: 0, _SELECTIVE)
+_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled", lambda: True, _REENTRANT)
+_jit_tracing = private("torch._C:_is_tracing", lambda: torch._C._get_tracing_state(), None)
+_functorch_active = private(
+    "torch._C:_are_functorch_transforms_active",
+    private(
+        "torch._C:_functorch.peek_interpreter_stack",
+        lambda: False,
+        "an observed model cannot run under torch.func",
+    ),
+    None,
+)
 
 
 def bare_op(overload: Any) -> Callable[..., None]:
     """The op without the Python frame that wraps it."""
-    return overload._op  # type: ignore[no-any-return]
-
-
-def backward_pass_id() -> int:
-    """-1 outside any backward pass."""
-    return _graph_task_id()
+    return getattr(overload, "_op", overload)  # type: ignore[no-any-return]
 
 
 def in_backward() -> bool:
-    return _graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def in_plain_eager() -> bool:
@@ -42,7 +72,7 @@ def in_plain_eager() -> bool:
 
 
 def in_plain_forward() -> bool:
-    return _graph_task_id() == -1 and not (
+    return backward_pass_id() == -1 and not (
         _dispatch_modes() or _functorch_active() or _jit_tracing()
     )
 
@@ -54,56 +84,13 @@ def active_transform() -> str | None:
     return "torch.jit.trace" if _jit_tracing() else None
 
 
-def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    """Hide our ops from selective checkpointing, which replays ops by their position."""
-    return _disable_current_modes()
-
-
-def is_batched(gradient: Tensor) -> bool:
-    """Whether `is_grads_batched` or a vectorised Jacobian made this gradient."""
-    return bool(torch._C._functorch.is_legacy_batchedtensor(gradient))
-
-
 def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
-
-
-def backward_keeps_graph() -> bool:
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
-def running_backward_node() -> Any:
-    return torch._C._current_autograd_node()
+    return type(tensor).__name__ == "FakeTensor"
 
 
 def in_function_forward() -> bool:
     """Whether a custom autograd Function's forward, such as a reentrant checkpoint, is running."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def function_nodes() -> Iterator[Any]:
-    """The nodes of the custom Functions whose forward is running, innermost first.
-
-    Autograd has no accessor for them, but each is a `ctx` argument on the Python stack.
-    """
-    for frame in _callers():
-        code = frame.f_code
-        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
-            first = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(first, BackwardCFunction):
-                yield first
-
-
-def in_parallel_apply() -> bool:
-    module = "torch.nn.parallel.parallel_apply"
-    return any(frame.f_globals.get("__name__") == module for frame in _callers())
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    return not (_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -153,44 +140,43 @@ def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
-def register_always_called(module: torch.nn.Module, hook: Any) -> RemovableHandle:
-    """A forward hook that also runs after an exception, under the first free negative key.
-
-    Compiled code guards on the key of such a hook. With torch's running numbers it would be
-    compiled again for every block, and for every new observer.
-    """
-    hooks, always = module._forward_hooks, module._forward_hooks_always_called
-    handle = RemovableHandle(hooks, extra_dict=always)
-    handle.id = next(key for key in itertools.count(-1, -1) if hooks.setdefault(key, hook) is hook)
-    always[handle.id] = True
-    return handle
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own dictionary of children, some of which may be None."""
+    table: Any = module._modules
+    return table if isinstance(table, dict) else dict(table.items())  # TorchScript's is none.
 
 
-def is_recursive_call() -> bool:
-    """Whether the module that is being called is running further up the stack as well."""
-    calls = (each for each in _callers() if each.f_code.co_name == "_call_impl")
-    innermost, *outer = [frame.f_locals.get("self") for frame in calls] or [None]
-    return any(module is innermost for module in outer)
+def has_own_parameters(module: torch.nn.Module) -> bool:
+    """FSDP1's flat parameter belongs to the layers inside."""
+    return any(x is not None and name != "_flat_param" for name, x in module._parameters.items())
 
 
-def hook_behind(handle: RemovableHandle) -> Any:
-    """The hook that `handle` would remove, or None."""
-    return (handle.hooks_dict_ref() or {}).get(handle.id)
-
-
-def intercept_parallel_apply(interceptor: Any) -> None:
+def intercept_parallel_apply(interceptor: Any) -> Callable[[], None]:
     """Route DataParallel's replicas through `interceptor(apply, dim, output_device, *args)`.
 
     Nothing on a replica tells its place in the batch, and a model that was hooked before it was
     wrapped has no wrapper to hook. This one function serves the class and `data_parallel()` alike.
+    The result undoes it.
     """
-    home: Any = sys.modules["torch.nn.parallel.data_parallel"]
-    apply = home.parallel_apply
+    home: Any = sys.modules.get("torch.nn.parallel.data_parallel")
+    apply, active = getattr(home, "parallel_apply", None), True
+    if apply is None:
+        return lambda: None
 
     def parallel_apply(*args: Any, **kwargs: Any) -> Any:
+        if not active:
+            return apply(*args, **kwargs)
         caller = sys._getframe(1).f_locals
         settings = vars(caller["self"]) if "self" in caller else caller
         dim, output_device = settings.get("dim", 0), settings.get("output_device")
         return interceptor(apply, dim, output_device, *args, **kwargs)
 
+    def undo() -> None:
+        nonlocal active
+        active = False
+        # Somebody else's wrapper around ours must stay.
+        if home.parallel_apply is parallel_apply:
+            home.parallel_apply = apply
+
     home.parallel_apply = parallel_apply
+    return undo

@@ -1,10 +1,11 @@
 """The private interfaces of torch.compile. Nothing here imports the compiler, which is slow."""
 
+import contextlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,17 +13,40 @@ import torch
 _COMPILER = "torch._dynamo"
 
 
-def when_compiler_loads(prepare: Callable[[], None]) -> None:
-    """Call `prepare` now if torch.compile has been imported, or else as soon as it is."""
+# What this torch turned out to lack, of the things that hooks need in compiled code.
+missing: list[str] = []
+
+
+@contextlib.contextmanager
+def noting_what_is_missing() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError, KeyError, TypeError) as error:
+        missing.append(str(error))
+
+
+def when_compiler_loads(prepare: Callable[[], None]) -> Callable[[], None]:
+    """Call `prepare` now if torch.compile has been imported, or else as soon as it is.
+
+    The result ends the wait.
+    """
+    finder = _AfterImport(prepare)
     if _COMPILER in sys.modules:
+        # Another thread may be halfway through it.
+        importlib.import_module(_COMPILER)
         prepare()
     else:
-        sys.meta_path.insert(0, _AfterImport(prepare))
+        sys.meta_path.insert(0, finder)
+    return finder.remove
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
     def __init__(self, prepare: Callable[[], None]) -> None:
         self._prepare, self._searching = prepare, False
+
+    def remove(self) -> None:
+        with contextlib.suppress(ValueError):
+            sys.meta_path.remove(self)
 
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         if name != _COMPILER or self._searching:
@@ -36,8 +60,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
         def execute_then_prepare(module: Any) -> None:
             execute(module)
-            if module.__name__ == _COMPILER:
-                sys.meta_path.remove(self)
+            if module.__name__ == _COMPILER and self in sys.meta_path:
+                self.remove()
                 self._prepare()
 
         spec.loader.exec_module = execute_then_prepare
@@ -56,9 +80,10 @@ def guard_on_hooks() -> None:
 
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """Run `function` and all it calls eagerly, unless it is traced as part of its caller."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with noting_what_is_missing():
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def keep_in_order(op: Any) -> None:
@@ -75,7 +100,7 @@ def keep_out_of_cuda_graphs(name: str) -> None:
     entry = config._config.get("custom_should_partition_ops")  # type: ignore[attr-defined]
     if entry is not None:
         # The default serves the other threads.
-        entry.default = [*entry.default, name]
+        entry.default = sorted({*entry.default, name})
         config.custom_should_partition_ops = sorted({*config.custom_should_partition_ops, name})
 
 

@@ -12,13 +12,7 @@ import torch
 from torch import nn
 from torch.utils import checkpoint as checkpoints
 
-from tests.observers import ENTRY_POINTS, Seen
 from tests.support import ALL_ATS, Apply, hook_count, mlp
-
-
-@pytest.fixture(params=ENTRY_POINTS)
-def observe(request):
-    return functools.partial(Seen, request.param)
 
 
 def gradients(loss, *tensors):

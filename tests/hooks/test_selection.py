@@ -3,6 +3,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import pyhookext as hx
@@ -87,3 +88,56 @@ def test_bad_at_model_and_function():
         hx.watch(mlp().state_dict())
     with pytest.raises(TypeError, match=r"hook\(model, layers, fn\)"):
         hx.hook(mlp(), print, "fc1")
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale, self.act = scale, nn.Tanh()
+
+    def forward(self, x):
+        return self.act(x) * next(self.parameters())
+
+
+def quantised(prepare, convert=lambda model: model):
+    stubs = quantization.QuantStub(), quantization.DeQuantStub()
+    model = nn.Sequential(stubs[0], nn.Linear(4, 4), stubs[1])
+    model.qconfig = quantization.default_qat_qconfig
+    model = prepare(model)
+    model(torch.randn(8, 4))
+    return convert(model)
+
+
+def dynamic(layer):
+    return quantization.quantize_dynamic(nn.Sequential(layer))
+
+
+def adapted():
+    from peft import LoraConfig, inject_adapter_in_model
+
+    config = LoraConfig(r=2, target_modules=["0"])
+    return inject_adapter_in_model(config, nn.Sequential(nn.Linear(4, 4)))
+
+
+LAYERS_WITH_CHILDREN = {
+    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8), {"self_attn", "linear1"}),
+    "own parameter": (lambda: nn.Sequential(Scaled(nn.Parameter(torch.ones(4)))), {"0", "0.act"}),
+    "parameter list": (lambda: nn.Sequential(Scaled(nn.ParameterList([torch.ones(4)]))), {"0"}),
+    "observed": (lambda: quantised(quantization.prepare), {"0", "1", "1.activation_post_process"}),
+    "qat": (lambda: quantised(quantization.prepare_qat), {"0", "1", "1.weight_fake_quant"}),
+    "quantised": (lambda: quantised(quantization.prepare_qat, quantization.convert), {"0", "1"}),
+    "dynamic linear": (lambda: dynamic(nn.Linear(4, 4)), {"0"}),
+    "dynamic lstm": (lambda: dynamic(nn.LSTM(4, 4)), {"0", "0:1.0"}),
+    "lora": (adapted, {"0", "0.base_layer", "0.lora_A.default"}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", LAYERS_WITH_CHILDREN)
+def test_layers_that_compute_beside_their_children_are_chosen(observe, kind):
+    make, expected = LAYERS_WITH_CHILDREN[kind]
+    model = make()
+    with observe(model, None) as seen:
+        model(torch.randn(2, 3, 4))
+    assert expected <= seen.names()
+    assert "" not in seen.names()

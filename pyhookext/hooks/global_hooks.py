@@ -1,0 +1,50 @@
+"""What the process needs while any attachment is open. The last one to close undoes it."""
+
+import threading
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from pyhookext.hooks import compiled, passes
+from pyhookext.hooks.layer_hooks import LayerHooks
+from pyhookext.torch_internals.compiler import never_compile_alone
+
+_lock = threading.RLock()
+# Replaced and never changed, so that any thread can go through it.
+_open: list[weakref.ref[LayerHooks]] = []
+_undo: list[Callable[[], None]] = []
+
+
+def acquire(user: LayerHooks) -> None:
+    global _open  # noqa: PLW0603
+    with _lock:
+        _open = [*(each for each in _open if each()), weakref.ref(user)]
+        for install in (_watch_assignments, passes.intercept_data_parallel, compiled.prepare)[
+            len(_undo) :
+        ]:
+            _undo.append(install())
+
+
+def release(user: LayerHooks) -> None:
+    global _open  # noqa: PLW0603
+    with _lock:
+        _open = [each for each in _open if each() not in (user, None)]
+        while _undo and not _open:
+            _undo.pop()()
+
+
+def _watch_assignments() -> Callable[[], None]:
+    return nn.modules.module.register_module_module_registration_hook(_child_assigned).remove
+
+
+def _child_assigned(parent: nn.Module, attribute: str, child: nn.Module | None) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
+    for reference in _open:
+        if user := reference():
+            user.child_assigned(parent, attribute, child)
+
+
+never_compile_alone(_child_assigned)

@@ -1,0 +1,39 @@
+"""A private name that a torch release lacks must cost only the feature that needs it."""
+
+import pkgutil
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pyhookext.errors import Notice
+
+
+def private(name: str, stand_in: Callable[..., Any], cost: str | None) -> Callable[..., Any]:
+    """The function called `"module:attribute"`, or else `stand_in`, which announces its `cost`."""
+    try:
+        function: Callable[..., Any] = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        if cost is None:
+            return stand_in
+
+        def function(*args: Any) -> Any:
+            announce_missing(name.replace(":", "."), cost)
+            return stand_in(*args)
+
+    return function
+
+
+_announced: set[str] = set()
+
+
+def announce_missing(name: str, cost: str) -> None:
+    if name not in _announced:
+        _announced.add(name)
+        warnings.warn(
+            f"torch {torch.__version__} lacks something that pyhookext uses ({name}), so {cost}. "
+            "Upgrade pyhookext, or use an earlier torch.",
+            Notice,
+            stacklevel=2,
+        )
