@@ -22,7 +22,12 @@ from pyhookext.hooks.callback import Event, hook
 from pyhookext.hooks.observer import Observer
 from pyhookext.kernels.backends import backend
 from pyhookext.kernels.binning import Bins
+from pyhookext.monitor.monitor import Monitor
 from pyhookext.monitor.watch import watch
+from pyhookext.record.nonfinite import NonFinite
+from pyhookext.reports.findings.finding import Finding
+from pyhookext.reports.opening import open_run
+from pyhookext.reports.report import Report
 from pyhookext.statistics.stats import Stats, stats
 from pyhookext.store.collect import collect
 from pyhookext.store.reading import open_store
@@ -35,8 +40,12 @@ __all__ = [
     "Capture",
     "Error",
     "Event",
+    "Finding",
+    "Monitor",
+    "NonFinite",
     "Notice",
     "Observer",
+    "Report",
     "Stats",
     "backend",
     "capture",
@@ -44,6 +53,7 @@ __all__ = [
     "hook",
     "load_checkpoint",
     "move",
+    "open_run",
     "open_store",
     "placement",
     "read_checkpoint",

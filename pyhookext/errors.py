@@ -1,6 +1,7 @@
 """The library's errors and its one warning."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -30,6 +31,14 @@ class UnsupportedError(Error, RuntimeError):
 
 class Notice(UserWarning):
     """Something was skipped, or takes a slow path."""
+
+
+def warn_without_raising(message: str) -> None:
+    """Not even `-W error` may turn a remark about a run into a lost run."""
+    try:
+        warnings.warn(message, Notice, stacklevel=2)
+    except Notice as notice:
+        warnings.showwarning(notice, Notice, __file__, 0)
 
 
 def suggestion(wanted: str, known: Iterable[str]) -> str:

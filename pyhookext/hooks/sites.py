@@ -29,6 +29,9 @@ def parse_at(at: str | Iterable[str], allowed: tuple[str, ...] = LAYER_ATS) -> t
 class Sites:
     """What one observer was asked to see. Holds no module and no tensor."""
 
+    # Whether another observer of the same tensors gives the warnings.
+    quiet = False
+
     def __init__(self, named: Named, chosen: Named, ats: tuple[str, ...]) -> None:
         self.ats = ats
         self.kinds = {name: type_name(module) for name, module in chosen.items()}
@@ -117,7 +120,7 @@ class Sites:
 
     def announce(self, what: str, reason: str) -> None:
         """Warn, once for each reason."""
-        if reason not in self._announced:
+        if reason not in self._announced and not self.quiet:
             self._announced.add(reason)
             warnings.warn(f"{what} {reason}", Notice, stacklevel=2)
 

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyhookext.errors import Error, InvalidTypeError, type_name
+from pyhookext.errors import Error, InvalidTypeError, type_name, warn_without_raising
 from pyhookext.hooks.selection import Layers
 from pyhookext.integrations.optimizers import DeepSpeedScale, stepping_optimizer
-from pyhookext.monitor.ranks import rank_and_count
 from pyhookext.monitor.watch import Monitor, watch
+from pyhookext.ranks import rank_and_count
 from pyhookext.reports.report import Report
 from pyhookext.reports.saving import checked_path
-from pyhookext.reports.sinks import warn_without_raising
 
 _FROM_THE_TRAINER = ("model", "layers", "optimizer", "scaler")
 

@@ -6,9 +6,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from pyhookext.errors import warn_without_raising
 from pyhookext.integrations.base import CallbackBase
-from pyhookext.monitor.ranks import rank_and_count
-from pyhookext.reports.sinks import warn_without_raising
+from pyhookext.ranks import rank_and_count
 
 __all__ = ["WatchCallback"]
 

@@ -38,7 +38,7 @@ def onsets(states: Tensor) -> Tensor:
 
 
 def _settled_onsets(states: Tensor) -> Tensor:
-    return states[:, NAN_OR_POSINF:ENTRIES].unflatten(1, (2, -1))[..., 1:]
+    return torch.unflatten(states[:, NAN_OR_POSINF:ENTRIES], 1, (2, -1))[..., 1:]
 
 
 def end_step_in_torch(states: Tensor, history: Tensor, every: int) -> None:
@@ -51,8 +51,8 @@ def end_step_in_torch(states: Tensor, history: Tensor, every: int) -> None:
         history.scatter_(1, place, entry.where(ran[:, None, None], history.gather(1, place)))
         states[:, ENTRIES] += ran
     _settled_onsets(states).copy_(onsets(states))
-    for place in (NAN_OR_POSINF, NEGINF):
-        states[:, place].zero_()
+    for word in (NAN_OR_POSINF, NEGINF):
+        states[:, word].zero_()
     states[:, ENDED] = moments.merged_words(states[:, ENDED], running, real)
     running.zero_()
     step += 1

@@ -30,7 +30,7 @@ class State:
     real: torch.dtype = torch.float64
     # One record of moments per channel.
     channels: Tensor | None = None
-    # The order of a ledger that the state is part of. `replace` does not pass it on.
+    # The order of a site table that the state is part of. `replace` does not pass it on.
     part_of: InitVar[StreamOrder | None] = None
     streams: StreamOrder = field(init=False, repr=False)
 

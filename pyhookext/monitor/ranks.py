@@ -6,72 +6,84 @@ of ranks.
 
 import io
 import zlib
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from pyhookext.kernels.binning import Binning
-from pyhookext.monitor import saved_state
-from pyhookext.monitor.parameters import PARAMETER_ATS
-from pyhookext.monitor.saved_state import Saved
-from pyhookext.ranks import rank_and_count
-from pyhookext.reports.snapshot import Records, merged
+from pyhookext.hooks.sites import Sites
+from pyhookext.ranks import collective_device, rank_and_count
+from pyhookext.record import codec
+from pyhookext.record.merge import merge
+from pyhookext.record.record import Record, SiteInfo
+from pyhookext.record.rows import integers
 
 
-class Merged(NamedTuple):
-    records: Records
-    step: int
-    # Each layer's type. Ranks may hold different layers.
-    kinds: dict[str, str]
-
-
-def merge_ranks(own: Merged, binning: Binning | None) -> Merged:
-    rank, count = rank_and_count()
-    if count == 1:
+def merge_ranks(own: Record) -> Record:
+    if (count := rank_and_count()[1]) == 1:
         return own
-
-    def pack(records: Records, step: int, kinds: dict[str, str]) -> bytes:
-        buffer = io.BytesIO()
-        torch.save((saved_state.encode(Saved(records, step, rank), binning), kinds), buffer)
-        return buffer.getvalue()
-
-    def unpack(message: bytes) -> Merged:
-        state, kinds = torch.load(io.BytesIO(message), weights_only=True)
-        saved = saved_state.decode(state, binning)
-        return Merged(saved.records, saved.step, kinds)
-
-    shares: list[Records] = [{} for _ in range(count)]
-    for site, record in own.records.items():
-        shares[zlib.crc32(ascii(site).encode()) % count][site] = record
-    received = list(map(unpack, _exchange([pack(share, 0, {}) for share in shares])))
-    mine = merged(*_without_replicas([each.records for each in received]))
-    everyone = list(map(unpack, _exchange([pack(mine, own.step, own.kinds)] * count)))
-    return Merged(
-        merged(*(each.records for each in everyone)),
-        max(each.step for each in everyone),
-        {name: kind for each in everyone for name, kind in each.kinds.items()},
-    )
+    shares: list[list[int]] = [[] for _ in range(count)]
+    for site, place in own.index.items():
+        shares[zlib.crc32(ascii(site).encode()) % count].append(place)
+    bare = replace(own, chosen=Sites.from_dicts({"ats": own.chosen.ats}))
+    received = map(_unpack, _exchange([_pack(bare.select(share)) for share in shares]))
+    mine = replace(merge(*_without_copies(list(received))), chosen=own.chosen)
+    everyone = merge(*map(_unpack, _exchange([_pack(mine)] * count)))
+    return replace(everyone, run=everyone.run._replace(ranks=count))
 
 
-def _without_replicas(by_rank: list[Records]) -> list[Records]:
-    """Each part of a parameter counts once, from the first rank that holds it."""
+def with_tensor_parallel_parts(record: Record, leader: int | None) -> Record:
+    """Marks the plain tensors of ranks that share a batch, of which `leader` is the first.
+
+    Nothing on such a tensor says whether it is a copy or a shard, but copies have the same figures
+    to the bit. So have the shards of a constant: its gradient goes by the layer's own values.
+    """
+    if leader is None:
+        return record
+    words, varied = record.totals.tolist(), (record.moments.min < record.moments.max).tolist()
+
+    def marked(info: SiteInfo) -> SiteInfo:
+        for site in (info.site, (info.name, info.at.removeprefix("grad_"))):
+            if (place := record.index.get(site)) is not None and varied[place]:
+                return info._replace(part=(-1 - leader, zlib.crc32(str(words[place]).encode())))
+        return info._replace(remarks=info.remarks | {"ranks_unsure"})
+
+    return replace(record, sites=tuple(marked(x) if x.part is None else x for x in record.sites))
+
+
+def _without_copies(by_rank: list[Record]) -> list[Record]:
+    """Each part of a tensor counts once, from the first rank that holds it."""
     first: dict[Any, int] = {}
-    return [
-        {
-            site: record
-            for site, record in records.items()
-            if site[1] not in PARAMETER_ATS or first.setdefault((site, record.shard), rank) == rank
-        }
-        for rank, records in enumerate(by_rank)
-    ]
+    shards: dict[Any, set[tuple[int, ...]]] = {}
+    for rank, record in enumerate(by_rank):
+        for info in (each for each in record.sites if each.part is not None):
+            first.setdefault((info.site, info.part), rank)
+            if info.part and info.part[0] < 0:
+                shards.setdefault((info.site, info.part[0]), set()).add(info.part)
+    # A plain shard does not say which channels it has.
+    split = {site for (site, _), parts in shards.items() if len(parts) > 1}
+    kept = []
+    for rank, record in enumerate(by_rank):
+        infos = enumerate(record.sites)
+        own = record.select(n for n, x in infos if first.get((x.site, x.part), rank) == rank)
+        kept.append(own.without_channels(integers([x in split for x in own.index]).bool()))
+    return kept
+
+
+def _pack(record: Record) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(codec.encode(record), buffer)
+    return buffer.getvalue()
+
+
+def _unpack(message: bytes) -> Record:
+    return codec.decode(torch.load(io.BytesIO(message), weights_only=True), "A rank's record")
 
 
 def _exchange(messages: list[bytes]) -> list[bytes]:
     """Sends one message to each rank, and returns the one from each."""
-    on_host = "gloo" in dist.get_backend() or dist.get_backend() in ("mpi", "undefined")
-    device = "cpu" if on_host else torch.accelerator.current_accelerator()
-    sizes = [len(each) for each in messages]
+    device, sizes = collective_device(), [len(each) for each in messages]
     arriving = torch.empty(len(sizes), dtype=torch.int64, device=device)
     dist.all_to_all_single(arriving, torch.tensor(sizes, device=device))
 

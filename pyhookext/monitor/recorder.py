@@ -1,61 +1,86 @@
-"""Adds each tensor to its site's account, on the tensor's own device."""
+"""Adds each tensor to its site's state, on the tensor's own device."""
 
 import itertools
 import threading
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from pyhookext import torch_internals
 from pyhookext.errors import InvalidTypeError
 from pyhookext.hooks.masks import Mask
 from pyhookext.hooks.passes import Call
 from pyhookext.hooks.sink import Sink, UnobservableError
-from pyhookext.hooks.sites import Site, Sites
+from pyhookext.hooks.sites import Site
 from pyhookext.kernels.accumulate import Extras
 from pyhookext.kernels.binning import Binning
-from pyhookext.kernels.ledger import Account, Ledger
+from pyhookext.kernels.site_table import SiteBuffers, SiteTable
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.channels import ChannelChooser
+from pyhookext.record.record import SiteInfo
 from pyhookext.statistics.masks import fits
 from pyhookext.statistics.values import dense_parts, dense_whole, is_plain
+from pyhookext.torch_internals import sharding
+
+_PARTIAL = (
+    "It is a Partial DTensor, whose values exist only as a sum over the ranks, and pyhookext does "
+    "not communicate while a model runs."
+)
+# Room for the model's own input and output, so that most tables have one page.
+SPARE_ROWS = 8
 
 
 class Settings(NamedTuple):
-    binning: Binning | None
-    channels: ChannelChooser | None
-    every: int
-    history: int
+    binning: Binning | None = None
+    channels: ChannelChooser | None = None
+    every: int = 1
+    history: int = 0
+    histogram_every: int = 1
 
 
 @dataclass(eq=False)
-class Cell:
-    """One site on one device."""
+class RecordedSite:
+    """One site in one table."""
 
     site: Site
-    ledger: Ledger
-    account: Account
+    table: SiteTable
+    buffers: SiteBuffers
     dtype: str
-    shard: tuple[int, ...]
+    part: tuple[int, ...] | None
     # Whether the host knows of a write. The replay of a CUDA graph writes without telling it.
     seen: bool = False
     remarks: set[str] = field(default_factory=set)
 
+    @property
+    def info(self) -> SiteInfo:
+        return SiteInfo(*self.site, self.dtype, frozenset(self.remarks), self.part)
+
 
 class Recorder(Sink):
+    """Passes without gradients have tables of their own, so that history can leave them out."""
+
     routed = False
-    sites: Sites
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.step = settings, 0
         # Whether the host knows that this step is not recorded. The device decides all the same.
         self.paused = False
+        self.binned = True
+        # Whether the user has paused the monitor.
+        self.suspended = False
         self.scaler: Any = None
-        self.ledgers: dict[torch.device, Ledger] = {}
-        self.cells: dict[Site, dict[torch.device, Cell]] = {}
+        # Whether the model was called with gradients, whatever `no_grad` it may use inside.
+        self.in_training_pass = False
+        # The latest tensor of the site that is likely to be the model's output too.
+        self.last_site: Site | None = None
+        self.last_tensor: Callable[[], Tensor | None] = lambda: None
+        self.last_version = 0
+        self.tables: dict[tuple[torch.device, bool], SiteTable] = {}
+        self.recorded: dict[tuple[Site, torch.device, bool], RecordedSite] = {}
         self._steps_unseen = False
         self._orders = itertools.count(1)
         self._opening = threading.Lock()
@@ -65,99 +90,144 @@ class Recorder(Sink):
         return Recorder, (self.settings,), {"sites": self.sites}
 
     def record(self, site: Site, tensor: Tensor, call: Call) -> None:
-        cell = self.cells[site].get(tensor.device) if site in self.cells else None
-        scaled = self.scaler is not None and site[1].startswith("grad_")
-        if cell and not (scaled or call.mask or self.settings.channels) and is_plain(tensor):
-            cell.seen |= not self.paused
-            cell.account.add(tensor, next(self._orders))
+        backward = site[1][0] == "g"
+        training = backward or is_grad_enabled() or self.is_training()
+        recorded = self.recorded.get((site, tensor.device, training))
+        scaled = backward and self.scaler is not None
+        if site == self.last_site and not tensor.is_inference():
+            self.last_tensor = weakref.ref(tensor)
+            self.last_version = torch_internals.version(tensor)
+        if recorded and not (scaled or call.mask or self.settings.channels) and is_plain(tensor):
+            recorded.seen |= not self.paused
+            buffers = recorded.buffers
+            add = buffers.add if self.binned else buffers.add_without_histogram
+            add(tensor, next(self._orders))
             return
         scale = torch_internals.loss_scale(self.scaler) if scaled else None
-        self.add(site, tensor, scale, call.mask, self.settings.channels)
+        self.add(site, tensor, training, scale, call.mask, self.settings.channels)
+
+    def is_training(self) -> bool:
+        """Whether this forward pass belongs to training, though gradients may be off right here."""
+        return self.in_training_pass or is_grad_enabled() or torch_internals.in_function_forward()
 
     def add(
         self,
         site: Site,
         tensor: Tensor,
+        training: bool = True,
         loss_scale: Tensor | None = None,
         mask: Mask | None = None,
         channels: ChannelChooser | None = None,
-        *,
-        excused: bool = False,
     ) -> None:
-        """The general case. Non-finite values that are `excused` are counted but raise no alarm."""
+        """The general case."""
         shaped = (mask or channels) and not tensor.is_nested
-        try:
-            parts = [dense_whole(tensor)] if shaped else dense_parts(tensor)
-        except InvalidTypeError as error:
-            raise UnobservableError(str(error)) from None
+        parts = readable_parts(tensor, whole=bool(shaped))
         device = tensor.device
-        cell = self.cells.get(site, {}).get(device) or self._open(site, tensor)
-        extras = Extras(None if loss_scale is None else loss_scale.to(device, non_blocking=True))
+        recorded = self.recorded.get((site, device, training)) or self.open(
+            site, tensor, sharding.dtensor_part(tensor), training
+        )
+        extras = Extras(scale_on(device, loss_scale))
         if mask:
             if shaped and fits(kept := mask.on(device), parts[0]):
                 extras = extras._replace(mask=kept)
             elif not tensor.is_nested:  # It has no padding to leave out.
-                cell.remarks.add("unmasked")
-        if channels and (dim := self._channel_dim(cell, channels, tensor, parts[0])) is not None:
-            extras = extras._replace(channels=cell.account.channels, channel_dim=dim)
-        cell.seen |= not self.paused
-        order = 0 if excused else next(self._orders)
+                recorded.remarks.add("unmasked")
+        buffers = recorded.buffers
+        if (
+            channels
+            and (dim := self._channel_dim(recorded, channels, tensor, parts[0])) is not None
+        ):
+            extras = extras._replace(channels=buffers.channels, channel_dim=dim)
+        recorded.seen |= not self.paused
+        add, order = buffers.add if self.binned else buffers.add_without_histogram, self.orders(1)
         for part in parts:
-            cell.account.add(part, order, extras)
+            add(part, order, extras)
+
+    def orders(self, count: int) -> int:
+        """The first of the numbers for the next `count` observations."""
+        first = next(self._orders)
+        if count > 1:
+            self._orders = itertools.count(first + count)
+        return first
+
+    def open(
+        self, site: Site, tensor: Tensor, part: tuple[int, ...] | None, training: bool = True
+    ) -> RecordedSite:
+        device, settings = tensor.device, self.settings
+        with self._opening:
+            if (device, training) not in self.tables:
+                wanted = [at for _, at in self.sites.wanted()]
+                rows = sum(training or at in ("input", "output") for at in wanted) + SPARE_ROWS
+                table = SiteTable(device, settings.binning, settings.every, settings.history, rows)
+                table.set_step(self.step)
+                self.tables[device, training] = table
+            key, table = (site, device, training), self.tables[device, training]
+            if key not in self.recorded:
+                buffers = table.open(histogram=site[1] in self.sites.ats)
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                self.recorded[key] = RecordedSite(site, table, buffers, dtype, part)
+            return self.recorded[key]
 
     def end_step(self) -> None:
-        for ledger in list(self.ledgers.values()):
-            ledger.end_step()
+        for table in list(self.tables.values()):
+            table.end_step()
             # Replays will end steps that the host does not count.
-            self._steps_unseen |= is_capturing(ledger.device)
+            self._steps_unseen |= is_capturing(table.device)
+        self.in_training_pass = False
         self._count_to(self.step + 1)
 
     def set_step(self, step: int) -> None:
-        for ledger in self.ledgers.values():
-            ledger.set_step(step)
+        for table in self.tables.values():
+            table.set_step(step)
         self._count_to(step)
 
     def reset(self) -> None:
-        for ledger in self.ledgers.values():
-            ledger.clear()
-        for cell in self.cells_of(self.cells):
-            cell.seen = False
-            cell.remarks.clear()
+        for table in self.tables.values():
+            table.clear()
+        for recorded in list(self.recorded.values()):
+            recorded.seen = False
+            recorded.remarks.clear()
 
-    def cells_of(self, sites: Iterable[Site]) -> list[Cell]:
-        return [cell for site in list(sites) for cell in list(self.cells.get(site, {}).values())]
+    def find(self, sites: Iterable[Site] | None = None) -> list[RecordedSite]:
+        """The given sites, or all, in every table that has them."""
+        if sites is None:
+            return list(self.recorded.values())
+        keys = ((site, *table) for site in sites for table in list(self.tables))
+        return [self.recorded[key] for key in keys if key in self.recorded]
 
     def _count_to(self, step: int) -> None:
+        every, histogram_every = self.settings.every, self.settings.histogram_every
         self.step = step
-        self.paused = step % self.settings.every != 0 and not self._steps_unseen
-
-    def _open(self, site: Site, tensor: Tensor) -> Cell:
-        device = tensor.device
-        with self._opening:
-            if device not in self.ledgers:
-                binning, _, every, history = self.settings
-                ledger = Ledger(device, binning, every, history, len(self.sites.wanted()) or 1)
-                ledger.set_step(self.step)
-                self.ledgers[device] = ledger
-            on_devices, ledger = self.cells.setdefault(site, {}), self.ledgers[device]
-            if device not in on_devices:
-                dtype = str(tensor.dtype).removeprefix("torch.")
-                shard = torch_internals.shard_coordinates(tensor)
-                on_devices[device] = Cell(site, ledger, ledger.open(), dtype, shard)
-            return on_devices[device]
+        self.paused = step % every != 0 and not self._steps_unseen
+        self.binned = step // every % histogram_every == 0 or self._steps_unseen
 
     def _channel_dim(
-        self, cell: Cell, chooser: ChannelChooser, tensor: Tensor, local: Tensor
+        self, recorded: RecordedSite, chooser: ChannelChooser, tensor: Tensor, local: Tensor
     ) -> int | None:
-        dim = chooser.dim(self.sites.layer_of(cell.site[0]), local.dim())
-        if dim is not None and not (tensor.is_nested or torch_internals.is_sharded(tensor, dim)):
+        dim = chooser.dim(self.sites.layer_of(recorded.site[0]), local.dim())
+        if dim is not None and not (tensor.is_nested or sharding.is_sharded(tensor, dim)):
             count = local.size(dim)
             with self._opening:
-                held = cell.account.channels
-                if held is None or (len(held) != count and not cell.seen):
-                    cell.ledger.open_channels(cell.account, count)
+                held = recorded.buffers.channels
+                if held is None or (len(held) != count and not recorded.seen):
+                    recorded.table.open_channels(recorded.buffers, count)
                     return dim
             if len(held) == count:
                 return dim
-        cell.remarks.add("no_channels")
+        recorded.remarks.add("no_channels")
         return None
+
+
+def readable_parts(tensor: Tensor, whole: bool = False, partial: bool = False) -> list[Tensor]:
+    """With `partial`, this rank's term of a Partial DTensor will do."""
+    if not partial and sharding.is_partial(tensor):
+        raise UnobservableError(_PARTIAL)
+    try:
+        return [dense_whole(tensor)] if whole else dense_parts(tensor)
+    except InvalidTypeError as error:
+        raise UnobservableError(str(error)) from None
+
+
+def scale_on(device: torch.device, loss_scale: Tensor | None) -> Tensor | None:
+    # A copy to the host must have arrived before a CPU kernel reads it.
+    return None if loss_scale is None else loss_scale.to(device, non_blocking=device.type != "cpu")

@@ -1,120 +1,36 @@
-"""`hx.watch` and the `Monitor` that it returns."""
+"""`hx.watch`: checks the arguments, and puts a monitor together."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pyhookext.arguments import whole_number
-from pyhookext.errors import InvalidValueError
+from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
 from pyhookext.hooks.attachment import Attachment
-from pyhookext.hooks.compiled import eagerly
-from pyhookext.hooks.masks import Mask
-from pyhookext.hooks.observer import Observer
 from pyhookext.hooks.selection import Layers, select
-from pyhookext.hooks.sites import LAYER_ATS, Sites, parse_at
+from pyhookext.hooks.sites import LAYER_ATS, parse_at
 from pyhookext.kernels.binning import Bins, binning_for
-from pyhookext.monitor import ranks, saved_state, stepper
+from pyhookext.kernels.site_state import ENTRY_WORDS
 from pyhookext.monitor.channels import ChannelChooser, ChannelDim
-from pyhookext.monitor.parameters import PARAMETER_ATS, Parameters, owners
+from pyhookext.monitor.guard import Guard
+from pyhookext.monitor.model_sink import ModelSink
+from pyhookext.monitor.monitor import Monitor
+from pyhookext.monitor.parameter_sites import ParameterSites
+from pyhookext.monitor.parameters import PARAMETER_ATS, Parameters
 from pyhookext.monitor.reader import Reader
-from pyhookext.monitor.recorder import Recorder, Settings
-from pyhookext.ranks import rank_and_count
-from pyhookext.reports.nonfinite import NonFinite
-from pyhookext.reports.report import Report, StatsMapping
+from pyhookext.monitor.recorder import SPARE_ROWS, Recorder, Settings
+from pyhookext.monitor.stepper import Stepper
 from pyhookext.reports.sinks import sender_for
-from pyhookext.reports.snapshot import Snapshot
-from pyhookext.statistics.masks import as_bool_mask
 from pyhookext.wrappers import named_layers
 
+__all__ = ["Monitor", "watch"]
 
-class Monitor(Observer, StatsMapping):
-    """From layer name to the `Stats` of everything seen since the start or `reset()`."""
-
-    def __init__(
-        self, attachment: Attachment, recorder: Recorder, reader: Reader, steps: stepper.Stepper
-    ) -> None:
-        Observer.__init__(self, attachment)
-        StatsMapping.__init__(self, attachment.sites, reader)
-        self._recorder, self._reader, self._stepper = recorder, reader, steps
-
-    def step(self) -> None:
-        """End a step. Given an optimizer, the monitor does this by itself."""
-        eagerly(self._stepper.step)
-
-    def mask(self, mask: Tensor | None) -> None:
-        """Leave the positions where `mask` is 0 out of the following passes and their gradients.
-
-        It covers the leading dimensions, such as batch and token. None removes it.
-        """
-        self._attachment.mask = None if mask is None else Mask(as_bool_mask(mask))
-
-    def pause(self) -> None:
-        """Leave the following passes out, as for validation, until `resume()`."""
-        self._attachment.suspended = True
-
-    def resume(self) -> None:
-        self._attachment.suspended = False
-
-    def history(self, name: str, at: str | None = None) -> dict[str, Tensor]:
-        """`"step"` and each count and float of `Stats`, with an entry per recorded step."""
-        site = self.at(at or self._at)._site_with_data(name)
-        return self._reader.records([site])[site].history()
-
-    def first_nonfinite(self) -> NonFinite | None:
-        """The `step`, `name` and `at` where NaN or infinity began, or None."""
-        return self._reader.first_nonfinite()
-
-    def report(self, all_ranks: bool = False) -> Report:
-        """A frozen copy on the host. With `all_ranks`, every process must call it."""
-        records, step, kinds = self._everything(all_ranks)
-        recorder, count = self._recorder, rank_and_count()[1] if all_ranks else 1
-        scaled = recorder.scaler is not None
-        snapshot = Snapshot(records, step, recorder.settings.every, scaled, count)
-        return Report(Sites.from_dicts(self._sites.as_dict(), {"layers": kinds.items()}), snapshot)
-
-    def reset(self) -> None:
-        """Forget what was seen, history included, and go on watching and counting steps."""
-        self._reader.reset()
-
-    def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
-        """What a resumed run needs. With `all_ranks`, every process must call it."""
-        records, step, _ = self._everything(all_ranks)
-        saved = saved_state.Saved(records, step, 0 if all_ranks else rank_and_count()[0])
-        return saved_state.encode(saved, self._recorder.settings.binning)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()`, in place of what was seen so far.
-
-        Among several processes, the rank that saved it takes the figures, so that they count once.
-        The others take only the step.
-        """
-        records, step, saved_by = saved_state.decode(state, self._recorder.settings.binning)
-        if others := sorted({at for _, at in records} - set(self._sites.ats)):
-            raise InvalidValueError(
-                f"Expected a state of {', '.join(self._sites.ats)}, but it also holds "
-                f"{', '.join(others)}. Pass watch the at= that the state was made with."
-            )
-        self._reader.reset()
-        rank, count = rank_and_count()
-        self._reader.carried = records if saved_by % count == rank else {}
-        self._stepper.resume_at(step)
-
-    def close(self) -> None:
-        super().close()
-        self._stepper.close()
-
-    def __str__(self) -> str:
-        return str(self.report())
-
-    def _everything(self, all_ranks: bool) -> ranks.Merged:
-        records = self._reader.records()
-        histories = (each.statement.history for each in records.values())
-        # The replays of a CUDA graph end steps that only the device has counted.
-        step = max([self._recorder.step, *(int(x[-1, 0]) + 1 for x in histories if len(x))])
-        own = ranks.Merged(records, step, self._sites.kinds)
-        return ranks.merge_ranks(own, self._recorder.settings.binning) if all_ranks else own
+_POLICIES = ("record", "warn", "raise")
+_SURELY_FITS = 2**30
 
 
 def watch(
@@ -125,6 +41,7 @@ def watch(
     histogram: bool | Bins = True,
     channel_dim: ChannelDim = None,
     every: int = 1,
+    histogram_every: int = 1,
     history: int = 1000,
     optimizer: torch.optim.Optimizer | None = None,
     scaler: torch.amp.GradScaler | None = None,
@@ -138,29 +55,95 @@ def watch(
         print(mon.report())
         mon["fc1"].std, mon.history("fc1", at="grad_output")["l2"], mon.first_nonfinite()
 
-    `layers=None` watches every leaf module. One step in `every` is recorded, and the last `history`
-    of those are kept. `scaler` takes a GradScaler's scale out of the gradients. `to` is a
-    TensorBoard writer, a W&B run or a function, and gets each recorded step.
+    `layers=None` watches every layer. One step in `every` is recorded, one of those in
+    `histogram_every` also fills the histograms, and the last `history` are kept. `scaler` takes a
+    GradScaler's scale out of the gradients. `to` is a TensorBoard writer, a W&B run or a function,
+    and gets each recorded step.
     """
     ats, named = parse_at(at, LAYER_ATS + PARAMETER_ATS), dict(named_layers(model))
+    # It is read twice.
+    layers = list(layers) if isinstance(layers, Iterator) else layers
     chosen = select(named, layers)
-    settings = Settings(
-        binning_for(histogram),
-        None if channel_dim is None else ChannelChooser(channel_dim, named),
-        whole_number("every", every, 1),
-        whole_number("history", history, 0),
+    recorder = Recorder(
+        Settings(
+            binning_for(histogram),
+            None if channel_dim is None else ChannelChooser(channel_dim, named),
+            _count("every", every, 1),
+            _history(history, len(chosen) * len(ats), model),
+            _count("histogram_every", histogram_every, 1),
+        )
     )
-    policy, send = stepper.checked_policy(on_nonfinite), sender_for(to)
-    optimizer = stepper.checked_optimizer(optimizer)
-    recorder = Recorder(settings)
-    recorder.scaler = stepper.checked_scaler(scaler)
-    wants_parameters = any(each in PARAMETER_ATS for each in ats)
-    owned = owners(named, None if layers is None else chosen) if wants_parameters else {}
+    policy, send = _policy("on_nonfinite", on_nonfinite), sender_for(to)
+    optimizer, recorder.scaler = _optimizer(optimizer), _scaler(scaler)
 
-    attachment = Attachment(model, list(chosen), ats, recorder)
-    recorder.sites = attachment.sites
-    recorder.sites.add_parameters(owned)
-    reader = Reader(recorder)
-    steps = stepper.Stepper(recorder, reader, Parameters(recorder, owned), policy, send)
-    steps.follow(optimizer)
-    return Monitor(attachment, recorder, reader, steps)
+    reader, everything = Reader(recorder), Parameters(model, copied=policy != "record")
+    wanted = any(each in PARAMETER_ATS for each in ats)
+    parameters = Parameters(model if wanted else None, [""] if layers is None else chosen)
+    parameter_sites = ParameterSites(recorder, parameters)
+    guard = None if policy == "record" else Guard(recorder, reader, everything)
+    sink = ModelSink(recorder, parameter_sites, guard)
+
+    with contextlib.ExitStack() as on_failure:
+        attachment = Attachment(model, layers, ats, recorder)
+        on_failure.callback(attachment.close)
+        recorder.sites.add_parameters(parameters.names())
+        recorder.last_site = next(reversed(chosen), ""), "output"
+        of_model = Attachment(model, "", sink.ats, sink)
+        on_failure.callback(of_model.close)
+        of_model.sites.quiet = True
+        steps = Stepper(recorder, reader, parameter_sites, policy, guard, sink, attachment, send)
+        on_failure.callback(steps.close)
+        steps.follow(optimizer)
+        on_failure.pop_all()
+    return Monitor((attachment, of_model), recorder, reader, steps, everything)
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if (count := whole_number(name, value, least)) >= 2**63:
+        raise InvalidValueError(f"Expected {name} to be below 2**63, but found {value!r}.")
+    return count
+
+
+def _history(history: Any, sites: int, model: nn.Module) -> int:
+    """It is allocated whole by the first step, which must not be the one to fail."""
+    length, device = _count("history", history, 0), next(model.parameters(), torch.empty(0)).device
+    needed = length * (sites + SPARE_ROWS) * ENTRY_WORDS * 8
+    if needed > _SURELY_FITS and needed > (memory := _memory_of(device)):
+        raise InvalidValueError(
+            f"Expected a history that fits in memory, but {length:,} steps of these sites take "
+            f"{needed / 2**30:,.0f} GiB, and there are {memory / 2**30:,.0f}. Lower history=, or "
+            "raise every= so that it reaches further back."
+        )
+    return length
+
+
+def _memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _policy(name: str, policy: str) -> str:
+    if policy not in _POLICIES:
+        raise InvalidValueError(
+            f"Expected {name} to be one of {', '.join(map(repr, _POLICIES))}, but found {policy!r}."
+        )
+    return policy
+
+
+def _optimizer(optimizer: Any) -> torch.optim.Optimizer | None:
+    # Accelerate and Lightning wrap the optimizer, and call the step of the one inside.
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    if optimizer is None or isinstance(optimizer, torch.optim.Optimizer):
+        return optimizer
+    raise InvalidTypeError(
+        f"Expected one torch.optim.Optimizer, but found {type_name(optimizer)}. "
+        "With several, pass none and call step() after the last of them."
+    )
+
+
+def _scaler(scaler: Any) -> torch.amp.GradScaler | None:
+    if scaler is None or isinstance(scaler, torch.amp.GradScaler):
+        return scaler if scaler is not None and scaler.is_enabled() else None
+    raise InvalidTypeError(f"Expected a torch.amp.GradScaler, but found {type_name(scaler)}.")

@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from pyhookext.hooks.observer import Readings, SiteMapping
-from pyhookext.hooks.sites import Site, Sites
+from pyhookext.hooks.sites import Site
+from pyhookext.record.nonfinite import NonFinite, first_nonfinite
+from pyhookext.record.record import Record
 from pyhookext.reports import page, saving, table
-from pyhookext.reports.contents import PERIOD, Contents
 from pyhookext.reports.findings import find
 from pyhookext.reports.findings.finding import Finding
-from pyhookext.reports.nonfinite import NonFinite
-from pyhookext.reports.snapshot import Snapshot
+from pyhookext.reports.findings.presence import PERIOD
 from pyhookext.statistics.stats import Stats
 
 
@@ -39,50 +38,54 @@ class StatsMapping(SiteMapping[Stats]):
 class _Frozen(StatsReadings):
     period = PERIOD
 
-    def __init__(self, contents: Contents) -> None:
-        self._stats = contents.stats
+    def __init__(self, record: Record) -> None:
+        self._record = record
 
     def names(self, at: str) -> Iterable[str]:
-        return [name for name, each in self._stats if each == at]
+        return [each.name for each in self._record.sites if each.at == at]
 
     def has(self, site: Site) -> bool:
-        return site in self._stats
+        return site in self._record.index
 
     def read(self, site: Site) -> Stats:
-        return self._stats[site]
+        return self._record.stats(self._record.index[site])
 
 
 class Report(StatsMapping):
     """Reads like the monitor that made it, prints as a table, and shows as a page in a notebook."""
 
-    def __init__(self, sites: Sites, snapshot: Snapshot) -> None:
-        self._snapshot, self._contents = snapshot, Contents(sites, snapshot)
-        super().__init__(sites, _Frozen(self._contents))
+    def __init__(self, record: Record, findings: tuple[Finding, ...] | None = None) -> None:
+        """`findings` are those of a saved report, which stay as they were."""
+        self._record, self._findings = record, findings
+        super().__init__(record.chosen, _Frozen(record))
 
-    @cached_property
+    @property
     def findings(self) -> tuple[Finding, ...]:
         """What deserves a look, the gravest first. Each prints as a sentence."""
-        return find(self._contents)
+        if self._findings is None:
+            self._findings = find(self._record)
+        return self._findings
 
     def history(self, name: str, at: str | None = None) -> dict[str, Tensor]:
         """As `Monitor.history`."""
-        return self._snapshot.records[self.at(at or self._at)._site_with_data(name)].history()
+        site = self.at(at or self._at)._site_with_data(name)
+        return self._record.steps_of(self._record.index[site])
 
     def first_nonfinite(self) -> NonFinite | None:
         """As `Monitor.first_nonfinite`."""
-        return self._contents.first_nonfinite
+        return first_nonfinite(self._record)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.html`, `.json` or `.csv` file. A save that fails leaves the old file whole."""
-        saving.save(self._contents, self.findings, path)
+        saving.save(self._record, self.findings, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Report, (self._sites, self._snapshot)
+        return Report, (self._record, self._findings)
 
     def __str__(self) -> str:
-        return table.render(self._contents, self.findings)
+        return table.render(self._record, self.findings)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return page.framed(self._contents, self.findings)
+        return page.framed(self._record, self.findings)

@@ -1,23 +1,24 @@
 """Where `watch(to=...)` sends each recorded step."""
 
 import functools
-import itertools
 import math
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import torch
 
-from pyhookext.errors import InvalidTypeError, Notice, type_name
+from pyhookext.errors import InvalidTypeError, type_name, warn_without_raising
 from pyhookext.hooks.sites import Site
-from pyhookext.reports.contents import distribution_of, finite_count, label
-from pyhookext.statistics.stats import Stats
+from pyhookext.kernels.binning import edges as bin_edges
+from pyhookext.record.record import Record
+from pyhookext.reports.table import label
 from pyhookext.text import printable
 
-# Takes the step's number, and the statistics of that step alone. It never raises.
-Send: TypeAlias = Callable[[int, Mapping[Site, Stats]], None]
+# Takes the step's number, and the record of that step alone. It never raises.
+Send: TypeAlias = Callable[[int, Record], None]
+# Counts and edges.
+_Bars: TypeAlias = tuple[list[int], list[float]]
 
 _SCALARS = ("count", "zeros", "nan", "posinf", "neginf", "mean", "std", "min", "max", "rms", "l2")
 _BARS = 64
@@ -37,7 +38,7 @@ def sender_for(to: Any) -> Send | None:
         if hasattr(to, "define_metric"):
             return _Guarded(_ToWandb(to))
         if callable(to):
-            return _Guarded(to)
+            return _Guarded(functools.partial(_to_function, to))
     found = f"the class {to.__name__}" if isinstance(to, type) else type_name(to)
     raise InvalidTypeError(
         "Expected to= to be a TensorBoard SummaryWriter, a W&B run or a function of "
@@ -51,9 +52,9 @@ class _Guarded:
     def __init__(self, send: Send) -> None:
         self._send, self._warned = send, False
 
-    def __call__(self, step: int, stats: Mapping[Site, Stats]) -> None:
+    def __call__(self, step: int, record: Record) -> None:
         try:
-            self._send(step, stats)
+            self._send(step, record)
         except Exception as error:
             if not self._warned:
                 self._warned = True
@@ -63,25 +64,22 @@ class _Guarded:
                 )
 
 
-def warn_without_raising(message: str) -> None:
-    """Not even `-W error` may turn a lost log line into a lost run."""
-    try:
-        warnings.warn(message, Notice, stacklevel=2)
-    except Notice as notice:
-        warnings.showwarning(notice, Notice, __file__, 0)
+def _to_function(function: Callable[..., object], step: int, record: Record) -> None:
+    function(step, {site: record.stats(place) for site, place in record.index.items()})
 
 
-def _to_tensorboard(writer: Any, step: int, sites: Mapping[Site, Stats]) -> None:
-    for site, stats in sites.items():
-        for tag, value in _scalars(site, stats).items():
+def _to_tensorboard(writer: Any, step: int, record: Record) -> None:
+    for site, figures, histogram in _sites(record):
+        for tag, value in _scalars(site, figures).items():
             writer.add_scalar(tag, value, step)
-        if histogram := _histogram(stats):
+        if histogram:
             counts, edges = histogram
-            finite = finite_count(stats)
+            finite = sum(counts)
+            sums = figures["mean"] * finite, figures["l2"] * figures["l2"]
             # The empty first bucket gives the lowest edge, as a bucket has only an upper limit.
             writer.add_histogram_raw(
                 _tag(site, "histogram"),
-                *(stats.min, stats.max, finite, stats.mean * finite, stats.l2 * stats.l2),
+                *(figures["min"], figures["max"], finite, *sums),
                 *(edges, [0, *counts], step),
             )
 
@@ -94,19 +92,19 @@ class _ToWandb:
         self._open_row: int | None = None
         self._ats: set[str] = set()
 
-    def __call__(self, step: int, sites: Mapping[Site, Stats]) -> None:
+    def __call__(self, step: int, record: Record) -> None:
         import wandb
 
         run = self._run.run if isinstance(self._run, ModuleType) else self._run
         if run is None:
             raise RuntimeError("no W&B run is active. Call wandb.init() first")
-        for at in sorted({at for _, at in sites} - self._ats):
+        for at in sorted({at for _, at in record.index} - self._ats):
             run.define_metric(f"hx.{at}/*", step_metric=_WANDB_AXIS)
             self._ats.add(at)
         row: dict[str, Any] = {_WANDB_AXIS: step}
-        for site, stats in sites.items():
-            row.update(_scalars(site, stats))
-            if histogram := _histogram(stats):
+        for site, figures, histogram in _sites(record):
+            row.update(_scalars(site, figures))
+            if histogram:
                 ready: Any = histogram
                 row[_tag(site, "histogram")] = wandb.Histogram(np_histogram=ready)
         # Nobody has ended the row of the step before, which this one would overwrite.
@@ -120,30 +118,35 @@ def _tag(site: Site, figure: str) -> str:
     return f"hx.{site[1]}/{printable(label(site[0]))}/{figure}"
 
 
-def _scalars(site: Site, stats: Stats) -> dict[str, float]:
+def _scalars(site: Site, figures: dict[str, float]) -> dict[str, float]:
     """With no finite value, the counts are all that there is to send."""
-    values = {key: getattr(stats, key) for key in _SCALARS}
-    return {_tag(site, key): value for key, value in values.items() if math.isfinite(value)}
+    return {_tag(site, key): value for key, value in figures.items() if math.isfinite(value)}
 
 
-def _histogram(stats: Stats) -> tuple[list[int], list[float]] | None:
-    """Counts and edges: the user's bins or equal bars, and one more for each tail."""
-    histogram, values = stats.histogram, distribution_of(stats)
-    if histogram is None or values is None:
-        return None
-    if len(histogram.counts) <= _MOST_BARS:
-        counts, edges = histogram.counts.tolist(), histogram.edges.tolist()
-        if histogram.below:
-            counts, edges = [histogram.below, *counts], [stats.min, *edges]
-        if histogram.above:
-            counts, edges = [*counts, histogram.above], [*edges, stats.max]
-        return counts, edges
-    low, high = stats.quantile([0.001, 0.999]).tolist()
-    parts = torch.linspace(0, 1, _BARS + 1, dtype=torch.float64, device="cpu")
-    inner = (low * (1 - parts) + high * parts).unique()
-    inner = inner[(inner > stats.min) & (inner < stats.max)][:, None]
-    shares = ((inner - values.lows) / (values.highs - values.lows)).nan_to_num(0).clamp(0, 1)
-    below = (shares * values.counts).sum(1) + (inner[:, 0] > 0) * inner.new_tensor(values.zeros)
-    ends = [0, *below.round().long().tolist(), values.total]
-    counts = [after - before for before, after in itertools.pairwise(ends)]
-    return counts, [stats.min, *inner[:, 0].tolist(), stats.max]
+def _sites(record: Record) -> Iterator[tuple[Site, dict[str, float], _Bars | None]]:
+    columns = {key: record.figures[key].tolist() for key in _SCALARS}
+    for (site, place), bars in zip(record.index.items(), _histograms(record), strict=True):
+        yield site, {key: column[place] for key, column in columns.items()}, bars
+
+
+def _histograms(record: Record) -> Iterator[_Bars | None]:
+    """The user's bins or equal bars, and one more for each tail that holds anything."""
+    binning, places = record.run.binning, range(len(record.sites))
+    if binning is None or not places:
+        yield from (None for _ in places)
+        return
+    if binning.n <= _MOST_BARS:
+        counts = torch.stack([record.state(place).counters for place in places])  # type: ignore[misc]
+        inner = bin_edges(binning).expand(len(places), -1)
+    else:
+        inner = record.estimate(places, lambda each: each.bar_edges(_BARS))
+        counts = record.estimate(places, lambda each: each.rebinned(each.bar_edges(_BARS)))
+        # Whole numbers that still add up.
+        counts = (
+            counts.cumsum(1).round().long().diff(prepend=torch.zeros_like(counts[:, :1]).long())
+        )
+    ends = record.moments.min.tolist(), record.moments.max.tolist()
+    for low, high, heights, edges in zip(*ends, counts.tolist(), inner.tolist(), strict=True):
+        bars = zip(heights, [low, *edges], [*edges, high], strict=True)
+        kept = [x for n, x in enumerate(bars) if x[0] or (0 < n < len(edges) and x[1] < x[2])]
+        yield ([x[0] for x in kept], [kept[0][1], *(x[2] for x in kept)]) if any(heights) else None

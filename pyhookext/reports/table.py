@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from pyhookext.reports.contents import Contents, Row, label
+from torch import Tensor
+
+from pyhookext.record.record import REMARKS, Record
 from pyhookext.reports.findings.finding import Finding
-from pyhookext.reports.snapshot import REMARKS
-from pyhookext.statistics.stats import Stats, bars
+from pyhookext.statistics.distribution import Distributions
 from pyhookext.text import printable, stdout_can_show
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -15,34 +16,40 @@ _BARS = 16
 _HEADINGS = ("count", "mean", "std", "min", "max", "zeros", "nan", "inf")
 
 
-def render(contents: Contents, findings: Sequence[Finding]) -> str:
+def label(name: str) -> str:
+    return name or "(model)"
+
+
+def render(record: Record, findings: Sequence[Finding]) -> str:
     """The findings come last, where a long table leaves them on the screen."""
-    sections = {at: list(contents.at(at)) for at in contents.sites.ats}
-    parts = [_table(at, rows) for at, rows in sections.items() if rows]
-    if remarks := sorted({each for row in contents.rows.values() for each in row.remarks}):
+    sections = {at: record.at(at) for at in record.chosen.ats}
+    parts = [_table(record, at, places) for at, places in sections.items() if places]
+    shown = (record.sites[place] for places in sections.values() for place in places)
+    if remarks := sorted({each for info in shown for each in info.remarks}):
         parts.append("\n".join(f"[{each}] {REMARKS[each]}." for each in remarks))
-    if empty := [at for at, rows in sections.items() if not rows]:
-        parts.append(f"Nothing seen at {', '.join(empty)}.")
+    if empty := [at for at, places in sections.items() if not places]:
+        parts.append(f"Nothing seen at {printable(', '.join(empty))}.")
     return "\n\n".join([*parts, _findings(findings)])
 
 
 def _findings(findings: Sequence[Finding]) -> str:
-    lines = [f"  {each.severity:<7}  {printable(str(each))}" for each in findings]
+    lines = [printable(f"  {each.severity:<7}  {each}") for each in findings]
     return "\n".join(["Findings", *lines]) if lines else "No findings."
 
 
-def _table(at: str, sites: Sequence[Row]) -> str:
+def _table(record: Record, at: str, places: list[int]) -> str:
     from rich.cells import cell_len
 
-    blocks = _BLOCKS if stdout_can_show(_BLOCKS) else _ASCII_BLOCKS
-    rows = [[at, "type", *_HEADINGS]]
-    pictures = ["histogram (0.1% to 99.9%)"]
-    for site in sites:
-        name = printable(label(site.name)) + "".join(f" [{each}]" for each in site.remarks)
-        rows.append([name, printable(site.layer_type), *_cells(site.stats)])
-        pictures.append(_picture(site.stats, blocks))
-    if not any(pictures[1:]):
-        pictures[0] = ""
+    rows = [[printable(at), "type", *_HEADINGS]]
+    keys = (*_HEADINGS[:-1], "posinf", "neginf")
+    for place, *figures in zip(
+        places, *(record.figures[x][places].tolist() for x in keys), strict=True
+    ):
+        info = record.sites[place]
+        name = printable(label(info.name)) + "".join(f" [{each}]" for each in sorted(info.remarks))
+        rows.append([name, printable(record.layer_type(place)), *_cells(*figures)])
+    pictures = _pictures(record, places)
+    pictures.insert(0, "histogram (0.1% to 99.9%)" if any(pictures) else "")
 
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = []
@@ -54,20 +61,26 @@ def _table(at: str, sites: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
-def _cells(stats: Stats) -> list[str]:
-    reals = (stats.mean, stats.std, stats.min, stats.max)
+def _cells(count: int, *figures: float) -> list[str]:
+    *reals, zeros, nan, posinf, neginf = figures
     return [
-        f"{stats.count:,}",
+        f"{count:,}",
         *("-" if math.isnan(value) else f"{value:.4g}" for value in reals),
-        f"{stats.zeros / stats.count:.1%}" if stats.zeros else "-",
-        *(f"{count:,}" if count else "-" for count in (stats.nan, stats.posinf + stats.neginf)),
+        f"{zeros / count:.1%}" if zeros and count else "-",
+        *(f"{each:,}" if each else "-" for each in (nan, posinf + neginf)),
     ]
 
 
-def _picture(stats: Stats, blocks: str) -> str:
-    """Heights go by the square root, so that tails show beside a peak."""
-    if stats.histogram is None or math.isnan(stats.min):
-        return ""
-    counts = bars(stats, _BARS).counts
-    tallest = max(counts) or 1
-    return "".join(blocks[math.ceil(math.sqrt(n / tallest) * (len(blocks) - 1))] for n in counts)
+def _pictures(record: Record, places: list[int]) -> list[str]:
+    if record.run.binning is None:
+        return [""] * len(places)
+    blocks = _BLOCKS if stdout_can_show(_BLOCKS) else _ASCII_BLOCKS
+
+    def heights(values: Distributions) -> Tensor:
+        """They go by the square root, so that tails show beside a peak."""
+        counts = values.bars(values.bar_edges(_BARS))
+        shares = (counts / counts.amax(1, keepdim=True)).nan_to_num(0)
+        return (shares.sqrt() * (len(blocks) - 1)).ceil().long()
+
+    rows = record.estimate(places, heights).tolist()
+    return ["".join(blocks[height] for height in row).rstrip() for row in rows]

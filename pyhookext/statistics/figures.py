@@ -1,6 +1,7 @@
 """The figures that users read, derived from moments of any shape."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -34,25 +35,36 @@ class Channels:
         return f"Channels({len(self)} values each of {', '.join(vars(self))})"
 
 
-def figures(moments: Moments) -> dict[str, Tensor]:
+def _std(moments: Moments) -> Tensor:
     finite = moments.finite.to(moments.mean.dtype)
-    rms = torch.hypot(moments.mean, moments.spread)
-    some = moments.finite > 0
-    undefined_when_empty = {
-        "mean": moments.mean,
-        "std": (moments.spread * (finite / (finite - 1)).sqrt()).where(finite > 1, math.nan),
-        "min": moments.min,
-        "max": moments.max,
-        "absmax": torch.maximum(moments.min.abs(), moments.max.abs()),
-        "rms": rms,
-    }
-    return {
-        "count": count_of(moments),
-        "nan": moments.nan.clone(),
-        "posinf": moments.posinf.clone(),
-        "neginf": moments.neginf.clone(),
-        "zeros": moments.zeros.clone(),
-        **{name: value.where(some, math.nan) for name, value in undefined_when_empty.items()},
-        "l1": moments.l1.where(some, 0),
-        "l2": (rms * finite.sqrt()).where(some, 0),
-    }
+    return (moments.spread * (finite / (finite - 1)).sqrt()).where(finite > 1, math.nan)
+
+
+def _rms(moments: Moments) -> Tensor:
+    return torch.hypot(moments.mean, moments.spread)
+
+
+_FORMULAS: dict[str, Callable[[Moments], Tensor]] = {
+    "count": count_of,
+    "nan": lambda m: m.nan.clone(),
+    "posinf": lambda m: m.posinf.clone(),
+    "neginf": lambda m: m.neginf.clone(),
+    "zeros": lambda m: m.zeros.clone(),
+    "mean": lambda m: m.mean.where(m.finite > 0, math.nan),
+    "std": _std,
+    "min": lambda m: m.min.where(m.finite > 0, math.nan),
+    "max": lambda m: m.max.where(m.finite > 0, math.nan),
+    "absmax": lambda m: torch.maximum(m.min.abs(), m.max.abs()).where(m.finite > 0, math.nan),
+    "rms": lambda m: _rms(m).where(m.finite > 0, math.nan),
+    "l1": lambda m: m.l1.where(m.finite > 0, 0),
+    "l2": lambda m: (_rms(m) * m.finite.to(m.mean.dtype).sqrt()).where(m.finite > 0, 0),
+}
+FIGURES = tuple(_FORMULAS)
+
+
+def figure(moments: Moments, name: str) -> Tensor:
+    return _FORMULAS[name](moments)
+
+
+def figures(moments: Moments) -> dict[str, Tensor]:
+    return {name: figure(moments, name) for name in FIGURES}

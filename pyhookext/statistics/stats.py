@@ -1,9 +1,9 @@
 """`hx.stats` and the `Stats` that it returns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from pyhookext.kernels.accumulate import Extras, accumulator
 from pyhookext.kernels.binning import Bins, binning_for, edges
 from pyhookext.kernels.moments import unpack
 from pyhookext.kernels.state import State
-from pyhookext.statistics.distribution import Distribution, Histogram
+from pyhookext.statistics.distribution import Distributions, Histogram
 from pyhookext.statistics.figures import Channels, figures
 from pyhookext.statistics.masks import as_bool_mask, fits
 from pyhookext.statistics.values import dense_parts, dense_whole
@@ -81,7 +81,7 @@ class Stats:
     def quantile(self, q: Sequence[float] | Tensor) -> Tensor: ...
     def quantile(self, q: float | Sequence[float] | Tensor) -> float | Tensor:
         """`torch.quantile` of the finite elements, to within 1.6% with the default bins."""
-        return _quantile(self._distribution, q, self.min, self.max)
+        return _quantile(self._distribution.quantile, q)
 
     @overload
     def abs_quantile(self, q: float) -> float: ...
@@ -89,24 +89,21 @@ class Stats:
     def abs_quantile(self, q: Sequence[float] | Tensor) -> Tensor: ...
     def abs_quantile(self, q: float | Sequence[float] | Tensor) -> float | Tensor:
         """The quantile of the magnitudes: the usual clipping range for quantisation."""
-        return _quantile(self._distribution.magnitudes(), q, None, self.absmax)
+        return _quantile(self._distribution.abs_quantile, q)
 
     def overflow(self, dtype: torch.dtype) -> float:
         """The share of finite elements that lie past the range of `dtype`, to within one bin."""
         lowest, highest, _ = _limits(dtype)
         values = self._distribution
-        # Mirrored, so that a value equal to a limit counts as inside on both sides.
-        mirrored = Distribution(-values.highs, -values.lows, values.counts, values.zeros)
-        nonzero = values.total - values.zeros
-        outside = 2 * nonzero - values.count_up_to(highest) - mirrored.count_up_to(-lowest)
+        outside = float(values.nonzero - values.nonzero_between(lowest, highest))
         # The extremes are exact, so a lone outlier is never rounded away.
         known = (self.max > highest) + (self.min < lowest)
-        return max(outside, known) / max(values.total, 1)
+        return max(outside, known) / max(int(values.total), 1)
 
     def underflow(self, dtype: torch.dtype) -> float:
         """The share of finite elements that a cast to `dtype` makes zero, to within one bin."""
-        values = self._distribution
-        return values.magnitudes().count_up_to(_limits(dtype)[2]) / max(values.total, 1)
+        values, flushed = self._distribution, _limits(dtype)[2]
+        return float(values.nonzero_between(-flushed, flushed)) / max(int(values.total), 1)
 
     def __add__(self, other: "Stats") -> "Stats":
         if not isinstance(other, Stats):
@@ -144,32 +141,22 @@ class Stats:
         return {name: value.item() for name, value in figures(self._host.moments).items()}
 
     @cached_property
-    def _distribution(self) -> Distribution:
-        histogram = self.histogram
-        if histogram is None:
+    def _distribution(self) -> Distributions:
+        counts, binning = self._host.counters, self._host.binning
+        if counts is None or binning is None:
             raise InvalidValueError(
                 "Expected a histogram to estimate from, but it was off. Pass histogram=True."
             )
-        return Distribution.of(histogram, self.min, self.max, self.zeros)
+        # With the last counter, so that there is always one.
+        counters = torch.cat([counts[:-1].nonzero(), counts.new_tensor([[binning.n + 1]])]).T
+        return Distributions.of(binning, counters, counts[counters], unpack(self._host.words[None]))
 
 
 def _channel_count(state: State) -> int | str:
     return "none" if state.channels is None else len(state.channels)
 
 
-class Bars(NamedTuple):
-    low: float
-    high: float
-    counts: list[float]
-
-
-def bars(stats: Stats, n: int) -> Bars:
-    """Equal-width bars for drawing. A lone outlier would flatten them, so 0.1% per side is cut."""
-    low, high = stats.quantile([0.001, 0.999]).tolist()
-    return Bars(low, high, stats._distribution.bars(n, low, high).tolist())
-
-
-def _quantile(values: Distribution, q: Any, low: float | None, high: float) -> float | Tensor:
+def _quantile(estimate: Callable[[Tensor], Tensor], q: Any) -> float | Tensor:
     try:
         levels = torch.as_tensor(q, dtype=torch.float64, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -178,7 +165,7 @@ def _quantile(values: Distribution, q: Any, low: float | None, high: float) -> f
         raise InvalidValueError(
             f"Expected q from 0 to 1, but found {q!r}. The 99th percentile is 0.99."
         )
-    result = values.quantile(levels, low, high) if values.total else levels * math.nan
+    result = estimate(levels.flatten()).view(levels.shape)
     return result if levels.dim() or isinstance(q, Tensor) else result.item()
 
 

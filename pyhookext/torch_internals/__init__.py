@@ -113,19 +113,6 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def shard_coordinates(tensor: Tensor) -> tuple[int, ...]:
-    """Which part of a DTensor this rank holds. Ranks with the same answer hold the same values."""
-    placements: Any = getattr(tensor, "placements", None)
-    if placements is None:
-        return ()
-    pairs = zip(placements, tensor.device_mesh.get_coordinate() or (), strict=False)  # type: ignore[attr-defined]
-    return tuple(place for placement, place in pairs if not placement.is_replicate())
-
-
-def is_sharded(tensor: Tensor, dim: int) -> bool:
-    return any(getattr(each, "dim", None) == dim for each in getattr(tensor, "placements", ()))
-
-
 def loss_scale(scaler: Any) -> Tensor | None:
     """A GradScaler's scale on its device. `get_scale()` would sync."""
     return scaler._scale if scaler.is_enabled() else None

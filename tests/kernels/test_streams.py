@@ -12,8 +12,8 @@ import pyhookext as hx
 from pyhookext.kernels import streams
 from pyhookext.kernels.accumulate import Extras, accumulator
 from pyhookext.kernels.binning import LogBins
-from pyhookext.kernels.ledger import Ledger
 from pyhookext.kernels.ring import Ring
+from pyhookext.kernels.site_table import Batch, SiteTable
 from pyhookext.kernels.state import State
 from tests.kernels.simulated_streams import Gpu, Stream
 from tests.reference import assert_stats
@@ -37,25 +37,28 @@ def shuffle_over_streams(gpu, actions):
     return gpu.faults
 
 
-def use_a_ledger(gpu):
-    ledger = Ledger(CPU, LogBins(), every=2, history=3, rows=1)
-    accounts = [ledger.open()]
+def use_a_table(gpu):
+    table = SiteTable(CPU, LogBins(), every=2, history=3, rows=1)
+    sites = [table.open()]
+    batch = Batch(0, [0], [sites[0].state.counters])
 
     def add():
-        accounts[-1].add(X, 1, Extras(channels=accounts[-1].channels, channel_dim=1))
+        sites[-1].add(X, 1, Extras(channels=sites[-1].channels, channel_dim=1))
 
     return shuffle_over_streams(
         gpu,
         [
             *[add] * 6,
-            lambda: accounts.append(ledger.open()),
-            lambda: ledger.open_channels(accounts[-1], 4),
-            lambda: ledger.set_step(4),
-            lambda: ledger.total(accounts[-1]),
-            lambda: ledger.fetch(accounts[-1:]),
-            lambda: ledger.fetch_words(accounts),
-            ledger.end_step,
-            ledger.clear,
+            lambda: sites.append(table.open()),
+            lambda: table.open_channels(sites[-1], 4),
+            lambda: table.set_step(4),
+            lambda: table.total(sites[-1]),
+            lambda: table.history(sites[-1:], torch.tensor([1])),
+            lambda: table.add_many(batch, [X], 1, None, histogram=True),
+            lambda: table.take_back(batch, table.copy_counters(batch)),
+            table.states,
+            table.end_step,
+            table.clear,
         ],
     )
 
@@ -73,12 +76,12 @@ def use_a_ring(gpu):
     )
 
 
-@pytest.mark.parametrize("use", [use_a_ledger, use_a_ring])
+@pytest.mark.parametrize("use", [use_a_table, use_a_ring])
 def test_all_work_is_ordered(backend, gpu, use):
     assert use(gpu) == []
 
 
-@pytest.mark.parametrize("use", [use_a_ledger, use_a_ring])
+@pytest.mark.parametrize("use", [use_a_table, use_a_ring])
 def test_the_detector_misses_no_fault(gpu, use, monkeypatch):
     monkeypatch.setattr(streams, "_wait", lambda *arguments: None)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *arguments: None)
@@ -113,17 +116,17 @@ def test_writers_wait_for_no_other_writer(gpu):
 
 
 def test_a_graph_orders_its_own_streams_and_waits_for_no_other(gpu):
-    ledger = Ledger(CPU, LogBins(), every=1, history=3, rows=1)
-    account, origin, fork = ledger.open(), Stream(), Stream()
+    table = SiteTable(CPU, LogBins(), every=1, history=3, rows=1)
+    site, origin, fork = table.open(), Stream(), Stream()
     with gpu.on(origin):
-        ledger.end_step()
+        table.end_step()
     with gpu.capturing(origin, fork):
         for _ in range(2):
-            account.add(X)
+            site.add(X)
             with gpu.on(fork):
-                account.add(X)
-            ledger.end_step()
-    assert_stats(hx.Stats(ledger.total(account)), *[X] * 4)
+                site.add(X)
+            table.end_step()
+    assert_stats(hx.Stats(table.total(site)), *[X] * 4)
     assert gpu.faults == []
 
 
@@ -138,8 +141,8 @@ def test_only_what_a_graph_uses_outlives_its_owner(gpu):
 
 
 def test_state_is_never_made_inside_a_graph(gpu):
-    ledger, ring = Ledger(CPU, None, every=1, history=3, rows=2), Ring(1, X.dtype, CPU)
-    account, watched, captured = ledger.open(), torch.nn.Identity(), torch.nn.Identity()
+    table, ring = SiteTable(CPU, None, every=1, history=3, rows=2), Ring(1, X.dtype, CPU)
+    site, watched, captured = table.open(), torch.nn.Identity(), torch.nn.Identity()
     observers = hx.watch(watched), hx.capture(captured, "")
     attempts = [
         lambda: hx.stats(X),
@@ -147,9 +150,9 @@ def test_state_is_never_made_inside_a_graph(gpu):
         lambda: captured(X),
         lambda: Ring(1, X.dtype, CPU),
         lambda: ring.grow(5),
-        lambda: ledger.open_channels(account, 4),
-        ledger.open,
-        ledger.end_step,
+        lambda: table.open_channels(site, 4),
+        table.open,
+        table.end_step,
     ]
     for attempt in attempts:
         with gpu.capturing(Stream()), pytest.raises(hx.Error, match="Warm up first"):

@@ -9,7 +9,8 @@ from tests.support import Apply
 
 
 def remarks(mon, name):
-    return mon.report()._snapshot.records[name, "output"].remarks
+    record = mon.report()._record
+    return record.sites[record.index[name, "output"]].remarks
 
 
 def test_each_gradient_keeps_the_mask_of_its_own_pass(backend):

@@ -56,11 +56,11 @@ def test_a_resumed_run_equals_an_unbroken_one(backend, state):
     ("damage", "options", "message"),
     [
         (lambda state: state.pop("format"), {}, "state_dict"),
-        (lambda state: state.update(version=2), {}, "Upgrade"),
+        (lambda state: state.update(version=3), {}, "Upgrade"),
         (lambda state: None, {"histogram": False}, "histogram="),
         (lambda state: None, {"at": "input"}, "at="),
-        (lambda state: state["sites"][0].update(moments=torch.zeros(10)), {}, "damaged"),
-        (lambda state: state["sites"][0]["counts"].add_(10**6), {}, "damaged"),
+        (lambda state: state["record"].update({"totals.mean": torch.zeros(10)}), {}, "damaged"),
+        (lambda state: state["record"]["histograms.keys"].add_(10**4), {}, "damaged"),
         (lambda state: state.update(step=-1), {}, "damaged"),
     ],
 )

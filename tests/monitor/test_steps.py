@@ -172,9 +172,8 @@ def test_a_scaler_is_taken_out_and_raises_no_false_alarm(backend, fused, unscale
     assert "update" not in vars(scaler)
 
 
-def test_a_sink_gets_each_recorded_step_alone(monkeypatch):
+def test_a_sink_gets_each_recorded_step_alone():
     sent, model, inputs = {}, nn.Identity(), torch.randn(5, 100)
-    monkeypatch.setattr("pyhookext.monitor.watch.sender_for", lambda to: to)
     mon = hx.watch(model, every=2, to=sent.__setitem__)
     for step, x in enumerate(inputs):
         if step == 3:
@@ -190,9 +189,9 @@ def test_writes_that_the_host_did_not_see_are_found_after_a_reset():
     model, x = nn.Identity(), torch.randn(5)
     mon = hx.watch(model)
     model(-x)
-    (cell,) = mon._recorder.cells_of([("", "output")])
+    (recorded,) = mon._recorder.find([("", "output")])
     mon.reset()
-    cell.account.add(x, 1)  # What the replay of a CUDA graph does.
+    recorded.buffers.add(x, 1)  # What the replay of a CUDA graph does.
     assert_stats(mon[""], x)
 
 

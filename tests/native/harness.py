@@ -13,7 +13,6 @@ import pyhookext as hx
 from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.binning import LogBins, binning_for
 from pyhookext.kernels.state import State
-from pyhookext.kernels.statement import Onset, onsets_of
 from tests.inputs import CHANNELS, FLOATS, HARD
 from tests.reference import assert_channels, assert_same_bits, assert_stats
 from tests.support import ROOT
@@ -119,7 +118,8 @@ def check_steps(command, x, dim):
         assert entry[0] == step
         assert_stats(hx.Stats(State(entry[1:], None, None)), seen[step], seen[step])
     # The NaN of step 0 is put down to the loss scale.
-    assert onsets_of(words.tolist()) == (Onset(step=2, order=3) if total.nan else None, None)
+    first_nan = [3, 2, 2, 0, 0] if total.nan else [0] * 5
+    assert site_state.onsets(words[None])[0].tolist() == [first_nan, [0] * 5]
     assert words[site_state.ENTRIES :].tolist() == [3, 5, 1]
 
 

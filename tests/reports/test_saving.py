@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import pyhookext as hx
-from pyhookext.reports import plain
-from pyhookext.reports.snapshot import REMARKS
+from pyhookext.record.record import REMARKS
+from pyhookext.reports import json_format
 from tests.reports.making import HOSTILE_NAMES, chain, hostile_report, small_report, watched
 from tests.support import mlp
 
@@ -133,7 +133,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch, ending):
 
     path = tmp_path / f"run{ending}"
     path.write_text("old")
-    monkeypatch.setattr(plain, "site", fail)
+    monkeypatch.setattr(json_format, "site_figures", fail)
     with pytest.raises(OSError, match="disk full"):
         small_report().save(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

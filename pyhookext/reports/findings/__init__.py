@@ -1,9 +1,10 @@
-"""Reads a report for faults. Each rule yields its findings with the most telling first."""
+"""Reads a record for faults. Each rule yields its findings with the most telling first."""
 
 from dataclasses import replace
 
-from pyhookext.reports.contents import GRADIENT_ATS, Contents
+from pyhookext.record.record import Record
 from pyhookext.reports.findings import activity, gradients, precision, presence
+from pyhookext.reports.findings.columns import GRADIENT_ATS
 from pyhookext.reports.findings.finding import Finding
 
 _RULES = (
@@ -24,10 +25,10 @@ _LOCAL_KINDS = ("dead", "saturated", "dead_units")
 _LOCAL_LIMIT = 3
 
 
-def find(contents: Contents) -> tuple[Finding, ...]:
+def find(record: Record) -> tuple[Finding, ...]:
     groups: dict[tuple[str, str, bool], list[Finding]] = {}
     for rule in _RULES:
-        for each in rule(contents):
+        for each in rule(record):
             backward = each.at in GRADIENT_ATS and each.kind != "nonfinite"
             groups.setdefault((each.kind, each.severity, backward), []).append(each)
     listed = []

@@ -2,8 +2,15 @@
 
 from collections.abc import Iterator
 
-from pyhookext.reports.contents import Contents, Row
+import torch
+from torch import Tensor
+
+from pyhookext.kernels import moments
+from pyhookext.record.record import Record
+from pyhookext.record.rows import SiteRows, integers
+from pyhookext.reports.findings.columns import Steps, floats, has_fine_bins
 from pyhookext.reports.findings.finding import Finding, Severity, found
+from pyhookext.statistics.figures import figure
 
 # Healthy ReLUs reach 96% zeros, late in a pretrained ResNet-50.
 _DEAD_SHARE = 0.99
@@ -25,109 +32,134 @@ _MOST_OUTLIERS = 0.1
 _FEWEST_CHANNELS = 4
 
 
-def dead(contents: Contents) -> Iterator[Finding]:
-    for row in _activations(contents):
-        if death := _death(row):
-            share, since = death
-            yield found("dead", "warning", row, share, f"is dead: {share:.1%} zeros{since}.")
+def dead(record: Record) -> Iterator[Finding]:
+    for place, (share, since) in _deaths(record).items():
+        site = record.sites[place].site
+        yield found("dead", "warning", site, share, f"is dead: {share:.1%} zeros{since}.")
 
 
-def saturated(contents: Contents) -> Iterator[Finding]:
-    rows = [row for row in _activations(contents) if row.at == "output" and row.layer_type]
-    for row in rows:
-        if row.layer_type in _RANGES and (share := _flat_share(row)) >= _SATURATED_SHARE:
+def saturated(record: Record) -> Iterator[Finding]:
+    places = [
+        n for n in _activations(record) if record.sites[n].at == "output" and record.layer_type(n)
+    ]
+    shares: dict[int, float] = {}
+    for kind, (middle, half) in _RANGES.items():
+        some = [place for place in places if record.layer_type(place) == kind]
+        shares.update(zip(some, _flat_shares(record, some, middle, half).tolist(), strict=True))
+    for place, share in sorted(shares.items()):
+        if share >= _SATURATED_SHARE:
+            kind, site = record.layer_type(place), record.sites[place].site
             # A classifier that is sure of its answers saturates its last Sigmoid.
-            final = row.layer_type == "Sigmoid" and row is rows[-1] and len(rows) > 1
+            final = kind == "Sigmoid" and place == places[-1] and len(places) > 1
             predicate = (
-                f"is saturated: {'' if row.distribution else 'at least '}{share:.0%} of it lies at "
-                f"the flat ends of the {row.layer_type}, where almost no gradient passes."
+                f"is saturated: {'' if has_fine_bins(record) else 'at least '}{share:.0%} of it "
+                f"lies at the flat ends of the {kind}, where almost no gradient passes."
             )
-            yield found("saturated", "note" if final else "warning", row, share, predicate)
+            yield found("saturated", "note" if final else "warning", site, share, predicate)
 
 
-def dead_units(contents: Contents) -> list[Finding]:
+def dead_units(record: Record) -> list[Finding]:
+    places, rows = _with_channels(record)
+    if not places:
+        return []
+    channels, deaths = moments.unpack(rows.values), _deaths(record)
+    counts = moments.count_of(channels)
+    silent = rows.where(channels.zeros == counts)
+    fewest = rows.padded(counts, torch.iinfo(torch.int64).max).amin(1)
     findings = []
-    for row in _activations(contents):
-        channels = row.channels
-        if channels is None or not len(channels) or _death(row):
-            continue
-        seen = int(channels.count.min())
-        units = tuple((channels.zeros == channels.count).nonzero().flatten().tolist())
-        if units and seen >= _FEWEST_PER_UNIT:
-            share = len(units) / len(channels)
+    for n in ((silent.lengths > 0) & (fewest >= _FEWEST_PER_UNIT)).nonzero()[:, 0].tolist():
+        if places[n] not in deaths:
+            units, seen, width = (
+                tuple(silent.of(n)[0].tolist()),
+                int(fewest[n]),
+                int(rows.lengths[n]),
+            )
+            share, site = len(units) / width, record.sites[places[n]].site
             worrying = share >= _WORRYING_SHARE and seen >= _WORRYING_VALUES
             severity: Severity = "warning" if worrying else "note"
             predicate = (
-                f"has dead units: {len(units):,} of {len(channels):,} ({_listed(units)}) gave "
+                f"has dead units: {len(units):,} of {width:,} ({_listed(units)}) gave "
                 f"nothing but zeros, in {seen:,} values each."
             )
-            findings.append(found("dead_units", severity, row, share, predicate, units))
+            findings.append(found("dead_units", severity, site, share, predicate, units))
     return sorted(findings, key=lambda each: -each.figure)
 
 
-def outlier_channels(contents: Contents) -> list[Finding]:
+def outlier_channels(record: Record) -> list[Finding]:
+    places, rows = _with_channels(record)
+    peaks = rows.padded(figure(moments.unpack(rows.values), "absmax").nan_to_num(0), 0)
+    live, medians = (peaks > 0).sum(1), peaks.where(peaks > 0, torch.nan).nanmedian(1).values
+    counts = (peaks >= _OUTLIER_RATIO * medians[:, None]).sum(1)
+    # Where many channels stand out, none is an outlier.
+    few = (counts > 0) & (counts <= (_MOST_OUTLIERS * live).clamp(min=1))
     findings = []
-    for row in _activations(contents):
-        if row.channels is None:
-            continue
-        peaks = row.channels.absmax.nan_to_num(0)
-        live = peaks[peaks > 0]
-        if len(live) < _FEWEST_CHANNELS:
-            continue
-        median = float(live.median())
-        count = int((peaks >= _OUTLIER_RATIO * median).sum())
-        # Where many channels stand out, none is an outlier.
-        if 0 < count <= max(1, _MOST_OUTLIERS * len(live)):
-            units, peak = tuple(peaks.topk(count).indices.tolist()), float(peaks.max())
-            predicate = (
-                f"has outliers in {_listed(units)}: channel {units[0]} peaks at {peak:.4g}, "
-                f"{peak / median:,.0f} times the median channel's peak."
-            )
-            findings.append(found("outlier_channels", "note", row, peak / median, predicate, units))
+    for n in (few & (live >= _FEWEST_CHANNELS)).nonzero()[:, 0].tolist():
+        units, peak = tuple(peaks[n].topk(int(counts[n])).indices.tolist()), float(peaks[n].max())
+        ratio, site = peak / float(medians[n]), record.sites[places[n]].site
+        predicate = (
+            f"has outliers in {_listed(units)}: channel {units[0]} peaks at {peak:.4g}, "
+            f"{ratio:,.0f} times the median channel's peak."
+        )
+        findings.append(found("outlier_channels", "note", site, ratio, predicate, units))
     return sorted(findings, key=lambda each: -each.figure)
 
 
-def _activations(contents: Contents) -> Iterator[Row]:
+def _activations(record: Record) -> list[int]:
     """Each layer's main tensor. Its further ones are often masks, which may well be all zeros."""
-    at = "output" if "output" in contents.sites.ats else "input"
-    for row in contents.at(at):
-        if row.is_float and row.finite and contents.sites.layer_of(row.name) == row.name:
-            yield row
+    places = floats(record, "output" if "output" in record.chosen.ats else "input")
+    names = ((place, record.sites[place].name) for place in places)
+    return [place for place, name in names if record.chosen.layer_of(name) == name]
 
 
-def _death(row: Row) -> tuple[float, str] | None:
+def _with_channels(record: Record) -> tuple[list[int], SiteRows]:
+    widths = record.channels.lengths.tolist()
+    places = [place for place in _activations(record) if widths[place]]
+    return places, record.channels.select(integers(places))
+
+
+def _deaths(record: Record) -> dict[int, tuple[float, str]]:
     """The latest steps decide, as a layer may die late, or start from zero weights and wake up."""
+    places = _activations(record)
     # What is left beside NaN says nothing either way.
-    clean = row.history["nan"] == 0
-    counts, zeros, steps = (row.history[key][clean] for key in ("count", "zeros", "step"))
-    alive = (zeros < _DEAD_SHARE * counts.double()).nonzero()
-    if len(alive):
-        first = int(alive[-1]) + 1
-        if len(steps) - first < _DEAD_STEPS:
-            return None
-        count, zero_count = int(counts[first:].sum()), int(zeros[first:].sum())
-        since = f" since step {int(steps[first])}"
-    elif len(steps) >= _DEAD_STEPS:
-        count, zero_count = int(counts.sum()), int(zeros.sum())
-        since = f" in every step kept, from step {int(steps[0])} on"
-    else:
-        count, zero_count, since = row.stats.count, row.stats.zeros, ""
-    is_dead = count >= _FEWEST_VALUES and zero_count >= _DEAD_SHARE * count
-    return (zero_count / count, since) if is_dead else None
+    steps = Steps(record, places, lambda each: each.nan == 0)
+    counts, zeros = steps["count"], steps["zeros"]
+    columns = torch.arange(counts.size(1), device="cpu")
+    first = ((zeros < _DEAD_SHARE * counts) * (columns + 1)).amax(1)
+    lasting = steps.lengths - first >= _DEAD_STEPS
+    count, zero_count = (
+        (each * (columns >= first[:, None])).nansum(1).where(lasting, record.figures[name][places])
+        for each, name in ((counts, "count"), (zeros, "zeros"))
+    )
+    is_dead = (lasting | (first == 0)) & (count >= _FEWEST_VALUES)
+    deaths = {}
+    for n in (is_dead & (zero_count >= _DEAD_SHARE * count)).nonzero()[:, 0].tolist():
+        since = ""
+        if lasting[n]:
+            step = int(steps.numbers[n, first[n]])
+            since = (
+                f" since step {step}" if first[n] else f" in every step kept, from step {step} on"
+            )
+        deaths[places[n]] = float(zero_count[n] / count[n]), since
+    return deaths
 
 
-def _flat_share(row: Row) -> float:
-    (middle, half), stats = _RANGES[row.layer_type], row.stats
-    # A Hardtanh may have limits of its own.
-    if stats.min < middle - half or stats.max > middle + half or row.finite < _FEWEST_VALUES:
-        return 0
-    if (values := row.distribution) is None:
-        # The least share that could give this mean square.
-        square = (stats.rms**2 - 2 * middle * stats.mean + middle**2) / half**2
-        return min((square - _FLAT_FROM**2) / (1 - _FLAT_FROM**2), 1)
+def _flat_shares(record: Record, places: list[int], middle: float, half: float) -> Tensor:
     low, high = middle - _FLAT_FROM * half, middle + _FLAT_FROM * half
-    steep = values.count_up_to(high) - values.count_up_to(low) + (low < 0) * values.zeros
-    return 1 - steep / values.total
+    least, most, mean, rms = (record.figures[x][places] for x in ("min", "max", "mean", "rms"))
+    if has_fine_bins(record):
+        shares = (
+            1
+            - record.estimate(
+                places, lambda x: (x.nonzero_between(low, high) + (low < 0) * x.zeros) / x.total
+            ).flatten()
+        )
+    else:
+        # The least share that could give this mean square.
+        square = (rms**2 - 2 * middle * mean + middle**2) / half**2
+        shares = ((square - _FLAT_FROM**2) / (1 - _FLAT_FROM**2)).clamp(max=1)
+    # A Hardtanh may have limits of its own.
+    usual = (least >= middle - half) & (most <= middle + half)
+    return shares * (usual & (record.moments.finite[places] >= _FEWEST_VALUES))
 
 
 def _listed(channels: tuple[int, ...]) -> str:

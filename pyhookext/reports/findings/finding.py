@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from pyhookext.reports.contents import Row
+from pyhookext.hooks.sites import Site
 from pyhookext.text import counted
 
 Severity: TypeAlias = Literal["error", "warning", "note"]
@@ -32,13 +32,13 @@ class Finding:
 def found(
     kind: str,
     severity: Severity,
-    row: Row,
+    site: Site,
     figure: float,
     predicate: str,
     channels: tuple[int, ...] = (),
 ) -> Finding:
-    sentence = f"{subject(row.name, row.at)} {predicate}"
-    return Finding(kind, severity, row.name, row.at, figure, sentence, channels)
+    sentence = f"{subject(*site)} {predicate}"
+    return Finding(kind, severity, *site, figure, sentence, channels)
 
 
 def subject(name: str, at: str) -> str:

@@ -1,10 +1,9 @@
 """Values that do not fit fp16 or fp8."""
 
-import math
-
 import torch
 
-from pyhookext.reports.contents import GRADIENT_ATS, Contents, Row
+from pyhookext.record.record import Record
+from pyhookext.reports.findings.columns import GRADIENT_ATS, dtype_of, floats, has_fine_bins
 from pyhookext.reports.findings.finding import Finding, Severity, found
 from pyhookext.reports.findings.gradients import can_cancel
 
@@ -21,36 +20,46 @@ _LOST_SHARE = 0.5
 _NEAR_FLUSH = 32
 
 
-def overflow(contents: Contents) -> list[Finding]:
+def overflow(record: Record) -> list[Finding]:
     findings = []
-    for row in _floats(contents):
-        peak = _peak(row)
-        fp8 = _FP8_BACKWARD if row.at in GRADIENT_ATS else _FP8_FORWARD
+    lows, highs = record.moments.min.tolist(), record.moments.max.tolist()
+    for place in _floats(record):
+        site, dtype = record.sites[place].site, dtype_of(record, place)
+        assert dtype is not None
+        # A mask of `finfo.min` follows the dtype.
+        masked = site[1] in ("input", "output") and lows[place] <= 0.99 * torch.finfo(dtype).min
+        peak = max(highs[place], 0 if masked else -lows[place])
+        fp8 = _FP8_BACKWARD if site[1] in GRADIENT_ATS else _FP8_FORWARD
         if peak > _FP16.max:
             predicate = f"would overflow fp16: it reaches {peak:.4g}, past {_FP16.max:,.0f}."
-            findings.append(found("fp16_overflow", "warning", row, peak, predicate))
-        elif row.dtype == torch.float16 and peak * _LEAST_HEADROOM > _FP16.max:
+            findings.append(found("fp16_overflow", "warning", site, peak, predicate))
+        elif dtype == torch.float16 and peak * _LEAST_HEADROOM > _FP16.max:
             predicate = f"is close to overflow: it reaches {peak:,.0f} of fp16's {_FP16.max:,.0f}."
-            findings.append(found("fp16_overflow", "warning", row, peak, predicate))
+            findings.append(found("fp16_overflow", "warning", site, peak, predicate))
         elif peak > fp8.max:
             predicate = (
                 f"would overflow {fp8.dtype} unless scaled: it reaches {peak:.4g}, past "
                 f"{fp8.max:,.0f}."
             )
-            findings.append(found("fp8_overflow", "note", row, peak, predicate))
+            findings.append(found("fp8_overflow", "note", site, peak, predicate))
     # What leaves fp16's range takes the next layers with it, so there the first is the telling one.
     return sorted(findings, key=lambda each: -each.figure if each.kind == "fp8_overflow" else 0)
 
 
-def underflow(contents: Contents) -> list[Finding]:
-    findings = []
-    for row in _floats(contents):
-        backward = row.at in GRADIENT_ATS
-        if can_cancel(row) or (backward and contents.snapshot.scaled):
+def underflow(record: Record) -> list[Finding]:
+    findings, places = [], _floats(record)
+    flushed, subnormal, flushed_in_fp8 = (
+        _shares_up_to(record, places, *limits)
+        for limits in ([_FP16_FLUSH] * 2, (_FP16.smallest_normal, _FP16_FLUSH), [_FP8_FLUSH] * 2)
+    )
+    for place in places:
+        site = record.sites[place].site
+        backward = site[1] in GRADIENT_ATS
+        if can_cancel(site) or (backward and record.run.scaled):
             continue
         # In fp16 the lost values are zeros already. The subnormal ones show how near the rest are.
-        in_fp16 = row.dtype == torch.float16
-        share = _share_up_to(row, _FP16.smallest_normal if in_fp16 else _FP16_FLUSH, _FP16_FLUSH)
+        in_fp16 = dtype_of(record, place) == torch.float16
+        share = (subnormal if in_fp16 else flushed).get(place, 0)
         if share >= _LOST_SHARE:
             severity: Severity = "warning" if in_fp16 else "note"
             verb, fate = (
@@ -58,37 +67,31 @@ def underflow(contents: Contents) -> list[Finding]:
             )
             advice = " In fp16 it needs a GradScaler." if backward else ""
             predicate = f"{verb} fp16: {share:.0%} of its non-zero values {fate}.{advice}"
-            findings.append(found("fp16_underflow", severity, row, share, predicate))
+            findings.append(found("fp16_underflow", severity, site, share, predicate))
         # Nearly every model's gradients are too small for fp8, and every recipe scales them.
-        elif not backward and (share := _share_up_to(row, _FP8_FLUSH, _FP8_FLUSH)) >= _LOST_SHARE:
+        elif not backward and (share := flushed_in_fp8.get(place, 0)) >= _LOST_SHARE:
             predicate = (
                 f"would underflow {_FP8_FORWARD.dtype} unless scaled: {share:.0%} of its non-zero "
                 "values would be lost."
             )
-            findings.append(found("fp8_underflow", "note", row, share, predicate))
+            findings.append(found("fp8_underflow", "note", site, share, predicate))
     return sorted(findings, key=lambda each: -each.figure)
 
 
-def _floats(contents: Contents) -> list[Row]:
+def _floats(record: Record) -> list[int]:
     """An update is never stored, so its range does not matter."""
-    rows = contents.rows.values()
-    return [row for row in rows if row.is_float and row.finite and row.at != "param_update"]
+    return floats(record, *(at for at in record.chosen.ats if at != "param_update"))
 
 
-def _peak(row: Row) -> float:
-    """Leaves out a mask of `finfo.min`, which follows the dtype."""
-    assert row.dtype is not None
-    lowest, stats = torch.finfo(row.dtype).min, row.stats
-    masked = row.at in ("input", "output") and stats.min <= 0.99 * lowest
-    return max(stats.max, 0) if masked else stats.absmax
-
-
-def _share_up_to(row: Row, limit: float, flush: float) -> float:
-    """Of the non-zero values. 0 if their RMS is far above `flush`."""
-    stats = row.stats
-    nonzero = row.finite - stats.zeros
-    if not nonzero or stats.l2 / math.sqrt(nonzero) >= _NEAR_FLUSH * flush:
-        return 0
-    if row.distribution is None:
-        return float(stats.absmax <= limit)
-    return row.distribution.magnitudes().count_up_to(limit) / nonzero
+def _shares_up_to(
+    record: Record, places: list[int], limit: float, flush: float
+) -> dict[int, float]:
+    """Of the non-zero values, for the sites whose RMS is not far above `flush`."""
+    nonzero = record.moments.finite - record.moments.zeros
+    near = (record.figures["l2"] / nonzero.double().sqrt() < _NEAR_FLUSH * flush).tolist()
+    places = [place for place in places if near[place]]
+    if has_fine_bins(record):
+        shares = record.estimate(places, lambda x: x.nonzero_between(-limit, limit) / x.nonzero)
+    else:
+        shares = (record.figures["absmax"][places] <= limit).double()
+    return dict(zip(places, shares.flatten().tolist(), strict=True))

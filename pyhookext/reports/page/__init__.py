@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from importlib import resources
 from string import Template
 
-from pyhookext.reports.contents import Contents
+from pyhookext.record.record import Record
 from pyhookext.reports.findings.finding import Finding
 from pyhookext.reports.page.data import page_data
 
 
-def render(contents: Contents, findings: Sequence[Finding]) -> str:
-    data = json.dumps(page_data(contents, findings), allow_nan=False, separators=(",", ":"))
+def render(record: Record, findings: Sequence[Finding]) -> str:
+    data = json.dumps(page_data(record, findings), allow_nan=False, separators=(",", ":"))
     style, script = _asset("page.css"), _asset("charts.js") + _asset("page.js")
     return Template(_asset("page.html")).substitute(
         style=style,
@@ -26,12 +26,12 @@ def render(contents: Contents, findings: Sequence[Finding]) -> str:
     )
 
 
-def framed(contents: Contents, findings: Sequence[Finding]) -> str:
+def framed(record: Record, findings: Sequence[Finding]) -> str:
     """For a notebook. The frame keeps the page's styles and script apart from the notebook's."""
     return (
         '<iframe title="pyhookext report" sandbox="allow-scripts" '
         'style="width:100%;height:760px;border:0;resize:vertical" '
-        f'srcdoc="{html.escape(render(contents, findings))}"></iframe>'
+        f'srcdoc="{html.escape(render(record, findings))}"></iframe>'
     )
 
 

@@ -9,91 +9,117 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyhookext.reports import plain
-from pyhookext.reports.contents import Contents, Row, nonfinite_counts
+from pyhookext.kernels import moments
+from pyhookext.kernels.binning import LogBins
+from pyhookext.record.record import Record
+from pyhookext.record.rows import SiteRows
+from pyhookext.reports import json_format
 from pyhookext.reports.findings.finding import Finding
-from pyhookext.statistics.stats import bars
+from pyhookext.statistics.distribution import Distributions
+from pyhookext.statistics.figures import figure
 
 _BARS = 48
 _TOP_CHANNELS = 5
 # The columns of all sites together, so that 1,000 sites make a page of a few megabytes.
 _COLUMN_BUDGET = 120_000
 _FEWEST_COLUMNS, _MOST_COLUMNS = 50, 400
+# The powers of two that the default bins tell apart.
+_EXPONENTS = range(-127, 129)
 
 
-def page_data(contents: Contents, findings: Sequence[Finding]) -> dict[str, Any]:
-    rows = list(contents.rows.values())
-    limit = min(max(_COLUMN_BUDGET // max(len(rows), 1), _FEWEST_COLUMNS), _MOST_COLUMNS)
-    none = torch.zeros(0, dtype=torch.int64, device="cpu")
-    steps = torch.cat([none, *(row.history["step"] for row in rows)]).unique()
+def page_data(record: Record, findings: Sequence[Finding]) -> dict[str, Any]:
+    head = json_format.head(record, findings)
+    record = record.select(record.at(*record.chosen.ats))
+    limit = min(max(_COLUMN_BUDGET // max(len(record.sites), 1), _FEWEST_COLUMNS), _MOST_COLUMNS)
+    steps = record.history.keys.unique()
     groups = steps.split(math.ceil(len(steps) / limit)) if len(steps) else ()
     columns = [[int(group[0]), int(group[-1])] for group in groups]
     starts = steps.new_tensor([first for first, _ in columns])
-    sites = [
-        {
-            **plain.site(row),
-            "history": _history(row, starts),
-            "bars": _bars(row),
-            "octaves": _octaves(row),
-            "channels": _channels(row, limit),
-        }
-        for row in rows
-    ]
-    return {**plain.overview(contents, findings), "columns": columns, "sites": sites}
-
-
-def _history(row: Row, starts: Tensor) -> str:
-    places = torch.searchsorted(starts, row.history["step"], right=True) - 1
-    return _series(row.history, places, len(starts))
-
-
-def _channels(row: Row, limit: int) -> dict[str, Any] | None:
-    channels = row.channels
-    if channels is None or not len(channels):
-        return None
-    width = math.ceil(len(channels) / limit)
-    places = torch.arange(len(channels), device="cpu") // width
-    peaks = channels.absmax.nan_to_num(0)
-    top = peaks.topk(min(_TOP_CHANNELS, len(peaks)))
-    return {
-        "count": len(channels),
-        "width": width,
-        "series": _series(vars(channels), places, math.ceil(len(channels) / width)),
-        "top": [*zip(top.indices.tolist(), top.values.tolist(), strict=True)],
-        "median": float(peaks.median()),
-        "dead": int(((channels.zeros == channels.count) & (channels.count > 0)).sum()),
+    places = torch.searchsorted(starts, record.history.keys.contiguous(), right=True) - 1
+    parts: dict[str, Sequence[Any]] = {
+        "history": list(map(_packed, _pooled(record.history, places, len(starts)))),
+        "bars": _bars(record),
+        "octaves": _octaves(record),
+        "channels": _channels(record, limit),
     }
+    sites = [
+        {**site, **{key: each[place] for key, each in parts.items()}}
+        for place, site in enumerate(json_format.site_figures(record))
+    ]
+    return {**head, "columns": columns, "sites": sites}
 
 
-def _series(figures: dict[str, Tensor], places: Tensor, columns: int) -> str:
-    """The series that page.js names in SERIES, as float32 in base64. -1 stands for no value."""
-    nonfinite = nonfinite_counts(figures)
-    zeros = figures["zeros"].double() / figures["count"]
-    values = torch.stack([figures["rms"], figures["absmax"], zeros, nonfinite.double()])
-    values = values.nan_to_num(-1).clamp(max=torch.finfo(torch.float32).max)
-    pooled = values.new_full((len(values), columns), -1)
-    pooled.scatter_reduce_(1, places.expand_as(values), values, "amax")
-    packed = struct.pack(f"<{pooled.numel()}f", *pooled.flatten().tolist())
-    return base64.b64encode(packed).decode()
+def _channels(record: Record, limit: int) -> list[dict[str, Any] | None]:
+    rows = record.channels
+    widths = (rows.lengths + limit - 1) // limit
+    pooled = _pooled(rows, rows.keys // widths[rows.sites], limit if len(rows.keys) else 0)
+    described: list[dict[str, Any] | None] = [None] * len(widths)
+    for place in widths.nonzero()[:, 0].tolist():
+        channels, width = record.channels_of(place), int(widths[place])
+        assert channels is not None
+        peaks = channels.absmax.nan_to_num(0)
+        top = peaks.topk(min(_TOP_CHANNELS, len(peaks)))
+        described[place] = {
+            "count": len(channels),
+            "width": width,
+            "series": _packed(pooled[place, :, : math.ceil(len(channels) / width)]),
+            "top": [*zip(top.indices.tolist(), top.values.tolist(), strict=True)],
+            "median": float(peaks.median()),
+            "dead": int(((channels.zeros == channels.count) & (channels.count > 0)).sum()),
+        }
+    return described
 
 
-def _bars(row: Row) -> dict[str, Any] | None:
-    if row.record.statement.state.counters is None or not row.finite:
-        return None
-    low, high, counts = bars(row.stats, _BARS)
-    return {"low": low, "high": high, "shares": _shares(counts, row.finite)}
+def _pooled(rows: SiteRows, places: Tensor, columns: int) -> Tensor:
+    """[site, series, column], for the series that page.js names in SERIES. -1 is no value."""
+    each = moments.unpack(rows.values)
+    count, cells = moments.count_of(each).double(), rows.sites * columns + places
+    series = figure(each, "rms"), figure(each, "absmax"), each.zeros / count, count - each.finite
+    pooled = count.new_full((len(series), len(rows.lengths) * columns), -1)
+    for into, values in zip(pooled, series, strict=True):
+        into.scatter_reduce_(0, cells, values.nan_to_num(-1), "amax")
+    pooled = pooled.clamp(max=torch.finfo(torch.float32).max)
+    return pooled.view(len(series), len(rows.lengths), columns).transpose(0, 1)
 
 
-def _octaves(row: Row) -> dict[str, Any] | None:
+def _packed(values: Tensor) -> str:
+    """As float32 in base64."""
+    return base64.b64encode(struct.pack(f"<{values.numel()}f", *values.flatten().tolist())).decode()
+
+
+def _bars(record: Record) -> list[dict[str, Any] | None]:
+    if record.run.binning is None:
+        return [None] * len(record.sites)
+
+    def ends_and_shares(values: Distributions) -> Tensor:
+        edges = values.bar_edges(_BARS)
+        return torch.cat([edges[:, [0, -1]], values.bars(edges) / values.total], 1)
+
+    rows = record.estimate(range(len(record.sites)), ends_and_shares).tolist()
+    return [
+        {"low": low, "high": high, "shares": _rounded(shares)} if math.isfinite(high) else None
+        for low, high, *shares in rows
+    ]
+
+
+def _octaves(record: Record) -> list[dict[str, Any] | None]:
     """The share of the values whose magnitude lies in each power of two."""
-    if row.distribution is None or not len(row.distribution.counts):
-        return None
-    sizes = row.distribution.magnitudes()
-    exponents = (sizes.lows / 2 + sizes.highs / 2).frexp().exponent.long() - 1
-    first = int(exponents.min())
-    counts = (exponents - first).bincount(sizes.counts.double())
-    return {"first": first, "shares": _shares(counts.tolist(), row.finite)}
+    if not isinstance(record.run.binning, LogBins):
+        return [None] * len(record.sites)
+    powers = torch.tensor([2.0**n for n in _EXPONENTS[1:-1]], dtype=torch.float64, device="cpu")
+
+    def shares(values: Distributions) -> Tensor:
+        under = values.nonzero_up_to(powers, inclusive=False) - values.nonzero_up_to(-powers)
+        ends = torch.cat([torch.zeros_like(values.min), under, values.nonzero], 1)
+        return ends.diff() / values.total
+
+    octaves: list[dict[str, Any] | None] = []
+    for row in record.estimate(range(len(record.sites)), shares).tolist():
+        used = [place for place, share in enumerate(row) if share > 0]
+        inside = _rounded(row[used[0] : used[-1] + 1]) if used else []
+        octaves.append({"first": _EXPONENTS[used[0]], "shares": inside} if used else None)
+    return octaves
 
 
-def _shares(counts: list[float], total: int) -> list[float]:
-    return [float(f"{count / total:.3g}") if math.isfinite(count) else 0 for count in counts]
+def _rounded(shares: list[float]) -> list[float]:
+    return [float(f"{share:.3g}") if math.isfinite(share) else 0 for share in shares]

@@ -1,0 +1,79 @@
+"""The one way in which devices, ranks, resumed runs and stored parts add up."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyhookext.hooks.sites import Site, Sites
+from pyhookext.kernels import site_state
+from pyhookext.record.record import Record, SiteInfo
+from pyhookext.record.rows import SiteRows, integers
+
+
+def merge(*records: Record) -> Record:
+    """All that the records saw, in the model's order. They have the same bins.
+
+    The settings are those of the first.
+    """
+    chosen = Sites.from_dicts(*(each.chosen.as_dict() for each in records))
+    run = records[0].run._replace(steps=max(each.run.steps for each in records))
+    infos: dict[Site, SiteInfo] = {}
+    for info in (info for record in records for info in record.sites):
+        known = infos.setdefault(info.site, info)
+        if known is not info:
+            infos[info.site] = known._replace(remarks=known.remarks | info.remarks)
+    index = {site: place for place, site in enumerate(in_order(chosen, infos))}
+    filled = [each for each in records if each.sites] or records[:1]
+    if len(filled) == 1:
+        return replace(
+            filled[0].select(map(filled[0].index.__getitem__, index)), run=run, chosen=chosen
+        )
+
+    targets = [integers([index[info.site] for info in each.sites]) for each in filled]
+    target, count = torch.cat(targets), len(index)
+
+    def merged(parts: list[SiteRows]) -> SiteRows:
+        rows = SiteRows.joined(parts)
+        return SiteRows.grouped(count, target[rows.sites], rows.keys, rows.values)
+
+    totals = torch.cat([each.totals for each in filled])
+    channels = merged([each.channels for each in filled])
+    # Channels that miss some of a site's tensors are not shown.
+    widths = torch.cat([each.channels.lengths for each in filled])
+    uneven = target[widths != channels.lengths[target]].bincount(minlength=count) > 0
+    return Record(
+        run,
+        chosen,
+        tuple(infos[site] for site in index),
+        SiteRows.grouped(count, target, torch.zeros_like(target), totals).values,
+        _earliest(count, target, torch.cat([each.onsets for each in filled])),
+        merged([each.history for each in filled]),
+        merged([each.histograms for each in filled]),
+        channels,
+    ).without_channels(uneven)
+
+
+def in_order(chosen: Sites, sites: Collection[Site]) -> list[Site]:
+    """By `at` and then as in the model. Those that were not chosen come last."""
+    return [*chosen.ordered_sites(sites), *sorted(x for x in sites if x[1] not in chosen.ats)]
+
+
+def _earliest(count: int, target: Tensor, onsets: Tensor) -> Tensor:
+    """Of several onsets in the same step, the counts add up."""
+    never = torch.iinfo(torch.int64).max
+
+    def least(word: int, among: Tensor) -> Tensor:
+        values = onsets[..., word].where(among, never)
+        places = target[:, None].expand_as(values)
+        return values.new_full((count, 2), never).scatter_reduce_(0, places, values, "amin")
+
+    happened = onsets[..., site_state.ORDER] != 0
+    steps = least(site_state.ONSET_STEP, happened)
+    first = happened & (onsets[..., site_state.ONSET_STEP] == steps[target])
+    merged = onsets.new_zeros(count, *onsets.shape[1:])
+    merged.index_add_(0, target, onsets * first[..., None])
+    merged[..., site_state.ORDER] = least(site_state.ORDER, first)
+    merged[..., site_state.ONSET_STEP] = steps
+    return merged * (steps != never)[..., None]
