@@ -14,9 +14,10 @@ from torch import nn
 import pyhookext as hx
 from benchmarks.timing import Race, anonymous_bytes, heading, row
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.matching import match
-from pyhookext.checkpoints.planning import Plan, Target
-from pyhookext.checkpoints.weights import Weights
+from pyhookext.checkpoints.matching.candidates import Candidates
+from pyhookext.checkpoints.matching.pairing import Pairing
+from pyhookext.checkpoints.matching.plan import Plan
+from pyhookext.checkpoints.matching.target import Target
 from pyhookext.cli.inspect import describe
 
 MIB = 2**20
@@ -98,11 +99,12 @@ def many_keys() -> None:
         # Sorted, as in a safetensors file, and so not in the model's order.
         keys = sorted(key.removeprefix("module.") for key in target.state)
         state = {f"model._orig_mod.{key}": torch.zeros(1) for key in keys}
-        plain, with_stray = Weights((), state), Weights((), {**state, "stray": torch.zeros(1)})
+        plain, with_stray = map(Candidates.of_dict, (state, {**state, "stray": torch.zeros(1)}))
+        names = {key: key for key in state}
         return {
-            "every key fits": lambda _: Plan(plain, match(plain, target.state), target),
-            "one key does not": lambda _: Plan(with_stray, match(with_stray, target.state), target),
-            "names alone, without shapes and ties": lambda _: match(plain, target.state),
+            "every key fits": lambda _: Plan(plain, None, target, None),
+            "one key does not": lambda _: Plan(with_stray, None, target, None),
+            "names alone, without shapes and ties": lambda _: Pairing(state, names, target.state),
         }
 
     heading("Matching keys, with wrappers on both sides and a prefix to infer")

@@ -23,3 +23,11 @@ def float_dtype(dtype: Any) -> torch.dtype | None:
     raise InvalidTypeError(
         f"Expected dtype to be a float type such as torch.bfloat16, or None, but found {dtype!r}."
     )
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise InvalidTypeError(
+            f"Expected a torch.optim.Optimizer, but found {type(optimizer).__name__}. "
+            "Pass the optimizer itself."
+        )

@@ -81,6 +81,14 @@ def test_convert(cli, models, tmp_path):
     assert_same(safetensors.torch.load_file("out.safetensors"), models[1].bfloat16())
 
 
+def test_convert_says_what_it_took_for_a_wrapper(cli, tmp_path):
+    source = making.net(skip=making.net(module=small()), head=nn.Linear(2, 2))
+    put(tmp_path, saved({"model": source.state_dict()}), "in.pt")
+    assert "'skip.module' for wrappers. --keep-wrappers" in cli("convert", "in.pt", "a.pt")
+    assert "wrappers" not in cli("convert", "in.pt", "b.pt", "--keep-wrappers")
+    assert_same(torch.load("b.pt", weights_only=True), source)
+
+
 def test_no_overwriting_without_force(cli, models, tmp_path):
     before = (tmp_path / "in.pth").read_bytes()
     assert "--force" in cli("convert", "in.pth", "in.pth", status=1)

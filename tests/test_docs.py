@@ -6,7 +6,8 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = ("README.md", *(f"docs/{name}.md" for name in ("statistics", "hooks", "capture", "watch")))
+NAMES = ("statistics", "hooks", "capture", "watch", "checkpoints", "devices")
+PAGES = ("README.md", *(f"docs/{name}.md" for name in NAMES))
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -8,6 +8,7 @@ KEY_LENGTH = 4096
 NESTING = 200
 DIMENSIONS = 64
 HEADER_BYTES = 100_000_000
+PARTS_IN_A_KEY = 1000
 
 
 def expanded_bytes(file_size: int) -> int:
@@ -19,5 +20,5 @@ def check(found: int, most: int, what: str) -> None:
     if found > most:
         raise FormatError(
             f"It is past a limit: expected at most {most:,} {what}, but found {found:,} or more. "
-            "No real model is like that, so the file is probably damaged: get it again."
+            "Stack small tensors, keep the data plain, or open a file that you trust with torch."
         )

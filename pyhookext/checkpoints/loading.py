@@ -4,26 +4,30 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from pyhookext.checkpoints import undoing
+from pyhookext.arguments import check_optimizer
 from pyhookext.checkpoints.errors import MismatchError
-from pyhookext.checkpoints.formats.contents import Contents, Destination
-from pyhookext.checkpoints.formats.single import blaming
+from pyhookext.checkpoints.formats.destination import Destination
 from pyhookext.checkpoints.formats.sources import Source
-from pyhookext.checkpoints.keys import leaf, visible
-from pyhookext.checkpoints.matching import Rename
-from pyhookext.checkpoints.optimizers import check_optimizer, fitted_state, load_optimizer
-from pyhookext.checkpoints.planning import Plan, Target, choose
-from pyhookext.checkpoints.ranks import laid_out_like
-from pyhookext.checkpoints.reading import Checkpoint, open_source
+from pyhookext.checkpoints.matching.candidates import Candidates, Key
+from pyhookext.checkpoints.matching.editing import Rename, Transform
+from pyhookext.checkpoints.matching.keys import leaf, visible
+from pyhookext.checkpoints.matching.optimizers import fitted_state
+from pyhookext.checkpoints.matching.plan import Plan
+from pyhookext.checkpoints.matching.target import Target
+from pyhookext.checkpoints.ranks import fsdp1, full_state_dicts, laid_out_like
+from pyhookext.checkpoints.reading import Checkpoint
 from pyhookext.checkpoints.report import LoadReport, refusal
+from pyhookext.checkpoints.rollback import MetaAllocation, remember_model
 from pyhookext.checkpoints.sharing import owned
-from pyhookext.checkpoints.weights import Key, Survey
+from pyhookext.devices.moving import is_counter
 from pyhookext.devices.resolving import DeviceLike, resolve_device
 from pyhookext.devices.sizes import bytes_of
+from pyhookext.errors import InvalidTypeError, UnsupportedError, type_name
 from pyhookext.text import listed, printable
 from pyhookext.torch_internals.serialization import EXTRA_STATE, tensor_slots, writes_to
 from pyhookext.wrappers import join, unwrap
@@ -39,6 +43,7 @@ def load_checkpoint(
     key: Key = None,
     strict: bool = True,
     rename: Rename = None,
+    transform: Transform | None = None,
     optimizer: Optimizer | None = None,
     optimizer_key: str | None = None,
     device: DeviceLike = "cpu",
@@ -50,34 +55,37 @@ def load_checkpoint(
     No code from the file runs. A refused load leaves the model and the optimizer as they were.
     `key` picks one of several sets of weights, and `optimizer_key` one of several optimizers.
     `rename` is a dict of prefixes or a function of the key; None in either drops the key.
+    `transform(key, tensor)` then returns a tensor, None to drop it, or a dict of keys and tensors.
     The model's tensors stay where they are, but for those on the meta device, which go to `device`.
     """
     unwrap(model)
-    check_optimizer(model, optimizer)
-    home = resolve_device(device)
-    contents, survey = _open(source)
-    target = Target(model)
-    weights, found = choose(survey, key, target, rename)
-    plan = Plan(weights, found, target)
-    in_doubt = _check(plan, strict)
-    fitted = fitted_state(optimizer, survey, optimizer_key, plan) if optimizer else None
-    others = survey.alternatives(weights)
-    extras = owned({**survey.rest(weights, *others, *survey.optimizers), **contents.extras})
-
-    with contextlib.ExitStack() as undo:
-        restorable = in_doubt or (_has_load_code(target) and _size(target) <= _CHEAP_TO_COPY)
-        if restorable:
-            undo.callback(undoing.remember_model(target))
-        keys = [*plan.values, *plan.optional, *filter(target.may_adapt, plan.missing)]
-        memory = undoing.Materialized(target, keys, home, optimizer)
-        undo.callback(memory.undo)
-        if optimizer and fitted:
-            undo.callback(undoing.remember_optimizer(optimizer))
-            load_optimizer(optimizer, fitted)
-        loaded, missing, unexpected = _write(plan, restorable)
-        if (target.state and not loaded) or (strict and (missing or unexpected)):
-            raise refusal(missing, unexpected, {}, plan.notes, matched=bool(loaded))
-        undo.pop_all()
+    check_optimizer(optimizer)
+    if transform is not None and not callable(transform):
+        raise InvalidTypeError(f"Expected transform to be a function, but found {transform!r}.")
+    home, candidates = resolve_device(device), _open(source)
+    with full_state_dicts(model):
+        plan = Plan(candidates, key, Target(model), rename, transform)
+        restorable = _check(plan, strict)
+        fitted = fitted_state(optimizer, candidates, optimizer_key, plan) if optimizer else {}
+        extras = _extras(candidates, plan)
+        keys = [*plan.values, *plan.optional, *filter(plan.target.may_adapt, plan.missing)]
+        with contextlib.ExitStack() as undo:
+            if restorable:
+                undo.callback(remember_model(plan.target))
+            memory = MetaAllocation(plan.target, keys, home, optimizer)
+            undo.callback(memory.undo)
+            if optimizer:
+                # Loading replaces these two, and leaves the old ones as they were.
+                undo.callback(
+                    vars(optimizer).update,
+                    state=optimizer.state,
+                    param_groups=optimizer.param_groups,
+                )
+                _write_optimizer(model, optimizer, fitted)
+            loaded, missing, unexpected = _write(plan, restorable)
+            if (plan.target.state and not loaded) or (strict and (missing or unexpected)):
+                raise refusal(plan, missing, unexpected)
+            undo.pop_all()
     # What a hook might have filled, but did not, must not pass for weights.
     memory.undo(but_for=[*loaded, *plan.optional])
 
@@ -88,43 +96,43 @@ def load_checkpoint(
         renamed={old: new for old, new in plan.pairs.items() if old != new},
         missing=missing,
         unexpected=unexpected,
-        key=weights.key,
-        candidates=[other.key for other in others],
+        key=plan.weights.key,
+        candidates=plan.other_keys,
         extras=extras,
-        notes=plan.notes + (["Loaded the optimizer's state."] if optimizer else []),
+        notes=plan.notes,
     )
 
 
-def _open(source: Source | Mapping[str, Any] | Checkpoint) -> tuple[Contents, Survey]:
-    if isinstance(source, Checkpoint):
-        source = {**source.extras, source.key or "state_dict": source.state_dict}
-    if not isinstance(source, Mapping):
-        return open_source(source, Destination(mmap=True))
-    with blaming("the state dict"):
-        return Contents("dict", source), Survey(source)
+def _open(source: Source | Mapping[str, Any] | Checkpoint) -> Candidates:
+    source = source._as_dict() if isinstance(source, Checkpoint) else source
+    if isinstance(source, Mapping):
+        return Candidates.of_dict(source)
+    return Candidates.read(source, Destination(mmap=True))
+
+
+def _extras(candidates: Candidates, plan: Plan) -> dict[Any, Any]:
+    if candidates.is_ours:
+        # All that `save_checkpoint` was given comes back, whatever it looks like.
+        return owned(candidates.rest(("model",), ("optimizer",)))
+    others = candidates.alternatives(plan.weights)
+    return owned(candidates.rest(plan.weights, *others, *candidates.optimizers))
 
 
 def _check(plan: Plan, strict: bool) -> bool:
-    """Refuse what cannot load. Returns whether the rest depends on the model's own load code."""
-    doubts = list(plan.misfits)
+    """Refuse what cannot load. Returns whether the model is to be copied for a rollback."""
+    target, doubts = plan.target, list(plan.misfits)
+    if offloaded := list(filter(target.is_offloaded, plan.values)):
+        raise UnsupportedError(
+            f"Accelerate has offloaded {listed(offloaded, 3)}, and would go on using its own copy, "
+            "so nothing was loaded. Load the checkpoint before offloading or dispatching the model."
+        )
     if strict or not plan.pairs:
         doubts += [*plan.missing, *map(plan.spelled, plan.unexpected)]
-    if not all(map(plan.target.may_adapt, doubts)):
-        raise _refusal(plan)
-    return bool(doubts)
-
-
-def _refusal(plan: Plan) -> MismatchError:
-    matched = bool(plan.pairs)
-    return refusal(plan.missing, plan.unexpected, plan.misfits, plan.notes, matched=matched)
-
-
-def _has_load_code(target: Target) -> bool:
-    return bool(target.adapting) or any(leaf(key) == EXTRA_STATE for key in target.state)
-
-
-def _size(target: Target) -> int:
-    return sum(bytes_of(each) for each in target.state.values() if isinstance(each, Tensor))
+    if not all(map(target.may_adapt, doubts)):
+        raise refusal(plan, plan.missing, plan.unexpected)
+    has_load_code = bool(target.adapting) or EXTRA_STATE in map(leaf, target.state)
+    sizes = (bytes_of(each) for each in target.state.values() if isinstance(each, Tensor))
+    return bool(doubts) or (has_load_code and sum(sizes) <= _CHEAP_TO_COPY)
 
 
 def _write(plan: Plan, restorable: bool) -> tuple[list[str], list[str], list[str]]:
@@ -147,7 +155,7 @@ def _write(plan: Plan, restorable: bool) -> tuple[list[str], list[str], list[str
         if not str(error).startswith("Error(s) in loading state_dict"):
             raise
         if restorable and plan.misfits:
-            raise _refusal(plan) from error
+            raise refusal(plan, plan.missing, plan.unexpected) from error
         reasons = " ".join(str(error).split())[:600]
         outcome = "Nothing was loaded." if restorable else "It is partly loaded: load it again."
         raise MismatchError(
@@ -169,3 +177,36 @@ def _write(plan: Plan, restorable: bool) -> tuple[list[str], list[str], list[str
 
 def _writes(value: object) -> int:
     return writes_to(value) if isinstance(value, Tensor) and not is_lazy(value) else 0
+
+
+def _write_optimizer(model: nn.Module, optimizer: Optimizer, fitted: dict[str, Any]) -> None:
+    # Copies, since torch would keep the very tensors that it is given.
+    state = {}
+    if wrapper := fsdp1(model):
+        fitted = wrapper.optim_state_dict_to_load(model, optimizer, owned(fitted))
+    else:
+        parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
+        for number, entry in fitted["state"].items():
+            if number in parameters:
+                state[number] = {k: _beside(parameters[number], k, v) for k, v in entry.items()}
+            else:
+                state[number] = owned(entry)
+        fitted = {"state": state, "param_groups": owned(fitted["param_groups"])}
+    try:
+        optimizer.load_state_dict(fitted)
+    except (KeyError, TypeError, ValueError) as error:
+        raise MismatchError(
+            f"This {type_name(optimizer)} refused the saved state ({error!r}), so nothing was "
+            "loaded. Leave optimizer= out to load the weights alone."
+        ) from error
+
+
+def _beside(parameter: Tensor, field: str, value: Any) -> Any:
+    if isinstance(value, Tensor) and is_counter(field):
+        # Torch moves it from here if the optimizer is fused or capturable.
+        return value.to("cpu", copy=True)
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+    if not is_dense or is_lazy(parameter) or value.shape != parameter.shape:
+        return owned(value)
+    # Fused kernels need the parameter's own strides.
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(laid_out_like(value, parameter))

@@ -1,29 +1,29 @@
 """What stands in for the objects in a pickle, whose classes are never imported."""
 
+import dataclasses
 from typing import Any
 
+from pyhookext.errors import type_name
 from pyhookext.text import printable
 
 
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Placeholder:
     """An object from a file, as data: its class's name, and what would have rebuilt it.
 
     Its attributes read as they did, so `args.lr` works on what was an `argparse.Namespace`.
     """
 
-    __slots__ = ("arguments", "entries", "members", "state", "type_name")
-
-    def __init__(self, type_name: str, arguments: tuple[Any, ...] | None = None) -> None:
-        self.type_name = type_name
-        # None where the file names the class or function itself.
-        self.arguments = arguments
-        self.state: Any = None
-        # What a subclass of dict, or of list or set, held.
-        self.entries: dict[Any, Any] = {}
-        self.members: list[Any] = []
+    type_name: str
+    # None where the file names the class or function itself.
+    arguments: tuple[Any, ...] | None = None
+    state: Any = None
+    # What a subclass of dict, or of list or set, held.
+    entries: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    members: list[Any] = dataclasses.field(default_factory=list)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self.__slots__ and not name.startswith("__") and name in attributes(self):
+        if name != "state" and not name.startswith("__") and name in attributes(self):
             return attributes(self)[name]
         raise AttributeError(f"The placeholder has no attribute {name!r}.")
 
@@ -40,6 +40,4 @@ def attributes(placeholder: Placeholder) -> dict[Any, Any]:
 
 
 def kind_of(value: object) -> str:
-    return (
-        printable(value.type_name[:200]) if isinstance(value, Placeholder) else type(value).__name__
-    )
+    return printable(value.type_name[:200] if isinstance(value, Placeholder) else type_name(value))

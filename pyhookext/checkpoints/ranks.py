@@ -1,9 +1,7 @@
 """Saving and loading where every rank of a job makes the same call."""
 
 import contextlib
-import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,107 +9,69 @@ import torch
 from torch import Tensor, nn
 
 from pyhookext.files import FileError
-from pyhookext.torch_internals.serialization import default_store, is_dtensor, is_fsdp1
-
-# How long a rank waits for the first to begin the same file, before it writes the file itself.
-_PATIENCE_SECONDS = 5.0
-_POLL_SECONDS = 0.02
-
-_saves_seen: Counter[str] = Counter()
+from pyhookext.torch_internals.serialization import is_dtensor, is_fsdp1
 
 
 def whole(tensor: Any) -> Tensor:
     """Gathers a DTensor, for which every rank must call this."""
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+    if is_dtensor(tensor):
+        # A shard may be offloaded to the CPU, which the mesh's backend cannot send from.
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    return tensor  # type: ignore[no-any-return]
 
 
-def laid_out_like(value: Tensor, model_tensor: Any) -> Tensor:
-    """This rank's shard of `value` if the model's tensor is sharded, with no communication."""
-    if not is_dtensor(model_tensor):
+def laid_out_like(value: Tensor, wanted: Any) -> Tensor:
+    """This rank's shard of `value` if `wanted` is sharded."""
+    if not is_dtensor(wanted):
         return whole(value)
-    if is_dtensor(value):
-        return value
     from torch.distributed.tensor import distribute_tensor
 
-    mesh, placements = model_tensor.device_mesh, model_tensor.placements
-    return distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)
+    layout = wanted.device_mesh, wanted.placements
+    if not is_dtensor(value) or (value.device_mesh, value.placements) != layout:  # type: ignore[attr-defined]
+        value = distribute_tensor(whole(value).detach(), *layout, src_data_rank=None)
+    return value if wanted.is_meta else value.to(wanted.device)
 
 
-class Team:
-    """The ranks that hold one model, of which one should write it."""
+def fsdp1(model: nn.Module) -> Any:
+    """The outermost `FullyShardedDataParallel` in the model, or None."""
+    return next(filter(is_fsdp1, model.modules()), None)
 
-    def __init__(self, model: nn.Module) -> None:
-        self._sharded: list[Any] = []
-        self._replicated: Any = None
-        parameters: list[Any] = list(model.parameters())
-        meshes = [parameter.device_mesh for parameter in parameters if is_dtensor(parameter)]
-        if meshes:
-            self._sharded = max(meshes, key=lambda mesh: mesh.size()).get_all_groups()
-        for module in model.modules():
-            if isinstance(module, nn.parallel.DistributedDataParallel) or is_fsdp1(module):
-                self._replicated = module.process_group
-                break
 
-    @property
-    def may_write(self) -> bool:
-        return all(group.rank() == 0 for group in self._sharded)
+def full_state_dicts(model: nn.Module) -> Any:
+    """A context. FSDP1 may be set to give shards, or to give the first rank alone everything."""
+    if (wrapper := fsdp1(model)) is None:
+        return contextlib.nullcontext()
+    from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType
 
-    def write_once(self, path: Path, write: Callable[[], None]) -> None:
-        """Returns when the file is there, or raises, on every rank that calls it."""
-        if self._sharded:
-            self._write_gathered(path, write)
-        elif self._replicated is not None and self._replicated.size() > 1:
-            self._write_replica(path, write)
-        else:
+    # Offloading from the CPU to the CPU makes no copy, and the next moment overwrites the last.
+    config = FullOptimStateDictConfig(offload_to_cpu=wrapper.compute_device.type != "cpu")
+    return wrapper.state_dict_type(model, StateDictType.FULL_STATE_DICT, None, config)
+
+
+def shard_groups(model: nn.Module, tensors: Iterable[Any]) -> list[Any]:
+    """The process groups over which the model is sharded."""
+    meshes = [tensor.device_mesh for tensor in tensors if is_dtensor(tensor)]
+    groups = max(meshes, key=lambda mesh: mesh.size()).get_all_groups() if meshes else []
+    wrappers: list[Any] = [each for each in model.modules() if is_fsdp1(each)]
+    sharding = [each for each in wrappers if each.sharding_strategy.name != "NO_SHARD"]
+    return [*groups, *(each.process_group for each in sharding[:1])]
+
+
+def is_first(groups: list[Any]) -> bool:
+    return all(group.rank() == 0 for group in groups)
+
+
+def write_on_first(groups: list[Any], path: Path, write: Callable[[], None]) -> None:
+    """Every rank of the groups returns when the file is there, or raises."""
+    failure: list[str | None] = [None]
+    try:
+        if is_first(groups):
             write()
-
-    def _write_gathered(self, path: Path, write: Callable[[], None]) -> None:
-        outcome: list[str | None] = [None]
-        try:
-            if self.may_write:
-                write()
-        except Exception as error:
-            outcome[0] = str(error)
-            raise
-        finally:
-            for group in self._sharded:
-                torch.distributed.broadcast_object_list(outcome, group=group, group_src=0)
-        if outcome[0] is not None:
-            raise FileError(f"The first rank could not write {path}. {outcome[0]}")
-
-    def _write_replica(self, path: Path, write: Callable[[], None]) -> None:
-        """No collective here: it would hang the usual `if rank == 0: save(...)`."""
-        store = default_store()
-        first = torch.distributed.get_global_rank(self._replicated, 0)
-        name = f"pyhookext/{first}/{path.absolute()}"
-        if self._replicated.rank() == 0:
-            number, outcome = store.add(f"{name}/begun", 1), "interrupted"
-            try:
-                write()
-                outcome = "written"
-            except Exception as error:
-                outcome = str(error)
-                raise
-            finally:
-                store.set(f"{name}/{number}", outcome)
-            return
-        reported = _await_first_rank(store, name)
-        if reported is None:
-            write()
-        elif reported != "written":
-            raise FileError(f"The first rank could not write {path}. {reported}")
-
-
-def _await_first_rank(store: Any, name: str) -> str | None:
-    """How its save ended, or None if it does not begin one."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    # Counted even if the first rank is late, so that its save is not taken for the next one.
-    _saves_seen[name] += 1
-    # The store goes with the first rank, which may have finished already.
-    with contextlib.suppress(torch.distributed.DistError):
-        while time.monotonic() < deadline:
-            if (number := store.add(f"{name}/begun", 0)) >= _saves_seen[name]:
-                _saves_seen[name] = number
-                return str(store.get(f"{name}/{number}").decode())
-            time.sleep(_POLL_SECONDS)
-    return None
+    except Exception as error:
+        failure[0] = str(error)
+        raise
+    finally:
+        for group in groups:
+            torch.distributed.broadcast_object_list(failure, group=group, group_src=0)
+    if failure[0] is not None:
+        raise FileError(f"The first rank could not write {path}. {failure[0]}")

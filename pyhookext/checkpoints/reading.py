@@ -1,14 +1,14 @@
 """`read_checkpoint`: what a file holds, without a model."""
 
+import copy
 import dataclasses
 from collections import OrderedDict
 from typing import Any
 
-from pyhookext.checkpoints.formats.contents import Contents, Destination, MapLocation
-from pyhookext.checkpoints.formats.single import blaming
-from pyhookext.checkpoints.formats.sources import Source, read_source, source_name
-from pyhookext.checkpoints.keys import renamed_state
-from pyhookext.checkpoints.weights import Key, Survey, key_text
+from pyhookext.checkpoints.formats.destination import MARK, Destination, MapLocation
+from pyhookext.checkpoints.formats.sources import Source
+from pyhookext.checkpoints.matching.candidates import Candidates, Key, key_text
+from pyhookext.checkpoints.matching.keys import renamed_state
 from pyhookext.text import counted, listed
 
 
@@ -25,6 +25,14 @@ class Checkpoint:
     # All the rest.
     extras: dict[Any, Any]
     format: str
+    # The paths at which `module` was taken for a wrapper, though it could be a real child.
+    assumed_wrappers: list[str]
+    _mark: dict[str, Any] | None
+
+    def _as_dict(self) -> dict[Any, Any]:
+        state = copy.copy(self.state_dict)
+        vars(state).update({MARK: self._mark} if self._mark else {})
+        return {**self.extras, self.key or "state_dict": state}
 
     def __repr__(self) -> str:
         parts = [
@@ -34,13 +42,22 @@ class Checkpoint:
             parts.append(f"saved on {listed(self.devices)}")
         if self.candidates:
             parts.append(f"other weights under {listed(self.candidates)}")
+        if self.assumed_wrappers:
+            parts.append(
+                f"took {listed(self.assumed_wrappers, 3)} for wrappers (see keep_wrappers)"
+            )
         if self.extras:
             parts.append(f"extras {listed([key_text((key,)) for key in self.extras])}")
         return f"<Checkpoint ({self.format}): {'; '.join(parts)}>"
 
 
 def read_checkpoint(
-    path: Source, *, key: Key = None, map_location: MapLocation = "cpu", mmap: bool = False
+    path: Source,
+    *,
+    key: Key = None,
+    map_location: MapLocation = "cpu",
+    mmap: bool = False,
+    keep_wrappers: bool = False,
 ) -> Checkpoint:
     """Open a checkpoint of any kind. No code from it runs, and nothing that it names is imported.
 
@@ -49,22 +66,18 @@ def read_checkpoint(
 
     `key` picks one of several sets of weights. `map_location` is `torch.load`'s, except that
     `"cuda"` in a dict matches every index. With `mmap`, tensors on the CPU are views of the file,
-    which must then not be overwritten while they live.
+    which must then not be overwritten while they live. `keep_wrappers` leaves the keys as they are.
     """
     destination = Destination(map_location, mmap=mmap)
-    contents, survey = open_source(path, destination)
-    weights = survey.choose(key)
+    candidates = Candidates.read(path, destination, keep_wrappers)
+    weights = candidates.choose(key)
     return Checkpoint(
         state_dict=renamed_state(weights.state, weights.metadata, weights.names),
         key=weights.key,
-        candidates=[other.key for other in survey.alternatives(weights)],
+        candidates=[other.key for other in candidates.alternatives(weights)],
         devices=sorted(destination.tags),
-        extras={**survey.rest(weights), **contents.extras},
-        format=contents.format,
+        extras=candidates.rest(weights),
+        format=candidates.raw.format,
+        assumed_wrappers=weights.assumed_wrappers(),
+        _mark=weights.mark,
     )
-
-
-def open_source(source: Source, destination: Destination) -> tuple[Contents, Survey]:
-    contents = read_source(source, destination)
-    with blaming(source_name(source)):
-        return contents, Survey(contents.root)

@@ -1,15 +1,17 @@
 """`remap_on_load`: for code that calls `load_state_dict` itself."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from pyhookext.checkpoints.formats.single import blaming
-from pyhookext.checkpoints.matching import Rename
-from pyhookext.checkpoints.planning import Plan, Target, choose
+from pyhookext.checkpoints.matching.candidates import Candidates
+from pyhookext.checkpoints.matching.editing import Rename, unused
+from pyhookext.checkpoints.matching.plan import Plan
+from pyhookext.checkpoints.matching.target import Target
 from pyhookext.checkpoints.report import refusal
-from pyhookext.checkpoints.weights import Survey
+from pyhookext.errors import Notice
 from pyhookext.wrappers import unwrap
 
 
@@ -38,15 +40,16 @@ class Remapping:
         if isinstance(state_dict, Mapping) and state_dict:
             plan = self._plan(state_dict)
             if not plan.pairs and not plan.target.adapting:
-                raise refusal(plan.missing, plan.unexpected, {}, plan.notes, matched=False)
+                raise refusal(plan, plan.missing, plan.unexpected)
             state_dict = plan.state_dict(plan.unexpected)
         return type(self._model).load_state_dict(self._model, state_dict, *args, **kwargs)
 
     def _plan(self, state: Mapping[str, Any]) -> Plan:
-        with blaming("the state dict"):
-            survey = Survey(state)
-        target = Target(self._model)
-        return Plan(*choose(survey, None, target, self._rename), target)
+        plan = Plan(Candidates.of_dict(state), None, Target(self._model), self._rename)
+        # There is no report to carry it.
+        for note in unused(plan.weights, self._rename, plan.pairing.names):
+            warnings.warn(note, Notice, stacklevel=3)
+        return plan
 
     def _through_a_parent(self, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
         ours = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}

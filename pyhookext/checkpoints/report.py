@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pyhookext.checkpoints.errors import MismatchError
-from pyhookext.checkpoints.keys import canonical, leaf
+from pyhookext.checkpoints.matching.keys import canonical, leaf
+from pyhookext.checkpoints.matching.plan import Plan
 from pyhookext.text import counted, listed, printable
 
 _LINES = 6
@@ -41,27 +42,14 @@ class LoadReport:
         return _text([*lines, *_strays(self.missing, self.unexpected), *self.notes])
 
 
-def refusal(
-    missing: Sequence[str],
-    unexpected: Sequence[str],
-    misfits: Mapping[str, str],
-    notes: Sequence[str],
-    *,
-    matched: bool,
-) -> MismatchError:
-    problem = "does not fit the model" if matched else "has no key that matches the model"
+def refusal(plan: Plan, missing: Sequence[str], unexpected: Sequence[str]) -> MismatchError:
+    problem = "does not fit the model" if plan.pairs else "has no key that matches the model"
+    misfits = [f"{key}: {why}" for key, why in plan.misfits.items()]
     lines = [f"The checkpoint {problem}, so nothing was loaded."]
-    lines += _section("Mismatched", len(misfits), [f"{k}: {why}" for k, why in misfits.items()])
-    lines += [*_strays(missing, unexpected), *notes]
-    if misfits:
-        lines.append(
-            f"To leave a key out, pass strict=False, rename={{{next(iter(misfits))!r}: None}}."
-        )
-    elif matched:
-        lines.append("Pass rename= for keys that were renamed, or strict=False to load the rest.")
-    else:
-        lines.append("Check that it is this model's checkpoint, or pass rename={'old': 'new'}.")
-    return MismatchError(_text(lines))
+    lines += [*_section("Mismatched", len(misfits), misfits), *_strays(missing, unexpected)]
+    if plan.other_keys:
+        lines.append(f"That is {plan.weights.key!r}. With key=, choose {listed(plan.other_keys)}.")
+    return MismatchError(_text([*lines, *plan.notes, plan.advice(missing)]))
 
 
 def _text(lines: list[str]) -> str:

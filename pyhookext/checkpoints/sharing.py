@@ -1,14 +1,13 @@
 """Which tensors share their memory, and copies that do not."""
 
 import copy
-from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from pyhookext.checkpoints.placeholders import Placeholder
+from pyhookext.devices.containers import Copier
 
 T = TypeVar("T")
 
@@ -28,41 +27,24 @@ def identity(value: object) -> Hashable:
     return id(value)
 
 
-def ties(state: Mapping[str, object]) -> list[list[str]]:
+def ties(state: Mapping[str, object]) -> list[tuple[str, ...]]:
     """The groups of keys that name one tensor."""
-    # Addresses first: an identity for each of many keys keeps the garbage collector busy.
-    addresses = {
-        key: value.data_ptr() if is_plain(value) else id(value)
-        for key, value in state.items()
-        if isinstance(value, Tensor)
-    }
-    uses = Counter(addresses.values())
-    groups: dict[Hashable, list[str]] = {}
-    for key, address in addresses.items():
-        if uses[address] > 1:
-            groups.setdefault(identity(state[key]), []).append(key)
+    groups: dict[Hashable, tuple[str, ...]] = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            same = identity(value)
+            groups[same] = (*groups.get(same, ()), key)
     return [group for group in groups.values() if group[1:]]
 
 
+class _Cloner(Copier):
+    def convert(self, obj: Any) -> Any:
+        if not isinstance(obj, Tensor):
+            return super().convert(obj)
+        # Not every quantized tensor can be cloned, and `deepcopy` copies a view's whole storage.
+        return copy.deepcopy(obj) if obj.is_quantized else obj.detach().clone()
+
+
 def owned(value: T) -> T:
-    """A copy whose tensors are no views of a file. `deepcopy` would copy their whole storages."""
-    done: dict[int, Any] = {}
-
-    def visit(node: Any) -> Any:
-        if id(node) in done:
-            return done[id(node)]
-        if isinstance(node, Tensor):
-            done[id(node)] = node.detach().clone()
-        elif isinstance(node, dict | list):
-            done[id(node)] = result = copy.copy(node)
-            for key, item in node.items() if isinstance(node, dict) else enumerate(node):
-                result[key] = visit(item)
-        elif isinstance(node, Placeholder):
-            done[id(node)] = stand_in = Placeholder(node.type_name)
-            for slot in Placeholder.__slots__:
-                setattr(stand_in, slot, visit(getattr(node, slot)))
-        elif type(node) is tuple:
-            done[id(node)] = tuple(map(visit, node))
-        return done.get(id(node), node)
-
-    return cast(T, visit(value))
+    """A copy whose tensors are no views of a file."""
+    return cast(T, _Cloner()(value))

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from pyhookext.checkpoints.formats.contents import MARK, VERSION
+from pyhookext.checkpoints.errors import FormatError
+from pyhookext.checkpoints.formats.destination import MARK, VERSION, Destination
 from pyhookext.checkpoints.formats.safetensors_files import write_safetensors
+from pyhookext.checkpoints.matching.candidates import Candidates
 from pyhookext.checkpoints.sharing import is_plain
 from pyhookext.errors import InvalidValueError
 from pyhookext.files import file_errors, replacing
-from pyhookext.text import listed
+from pyhookext.text import listed, printable
 from pyhookext.torch_internals.serialization import METADATA
 
 _USE_TORCH = "Save to a '.pt' file instead."
@@ -28,22 +29,28 @@ _USE_TORCH = "Save to a '.pt' file instead."
 def write(
     path: Path, state: "OrderedDict[str, Any]", extras: Mapping[str, Any], **notes: Any
 ) -> None:
-    """For values that a `Packer` made."""
-    mark = {"version": VERSION, **notes}
+    """For values that a `PortableCopier` made."""
+    write_as = _as_safetensors if path.suffix.lower() == ".safetensors" else _as_torch
     with file_errors("write", path):
-        if path.suffix.lower() == ".safetensors":
-            _as_safetensors(path, state, extras, mark)
-        else:
-            _as_torch(path, state, extras, mark)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            write_as(temporary, state, extras, {"version": VERSION, **notes})
+            try:
+                # The reader knows its own limits. This reads no tensor's data.
+                Candidates.read(temporary, Destination("meta"))
+            except FormatError as error:
+                reason = str(error).removeprefix(printable(f"Cannot read {temporary}. "))
+                raise InvalidValueError(
+                    f"Did not save {str(path)!r}, which could not be read back. {reason}"
+                ) from error
 
 
 def _as_torch(
     path: Path, state: "OrderedDict[str, Any]", extras: Mapping[str, Any], mark: dict[str, Any]
 ) -> None:
     vars(state)[MARK] = mark
-    path.parent.mkdir(parents=True, exist_ok=True)
     # Given a name, torch would put it in the archive, and hide a full disk behind its own error.
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with path.open("wb") as file:
         try:
             torch.save({"model": state, **extras} if extras else state, file)
         except RuntimeError as error:
@@ -65,19 +72,13 @@ def _as_safetensors(
         )
     first: dict[int, str] = {}
     tied = {k: kept for k, v in state.items() if (kept := first.setdefault(id(v), k)) != k}
-    tensors: dict[str, Tensor] = {k: v.contiguous() for k, v in state.items() if k not in tied}
-    versions = vars(state).get(METADATA)
-    notes = {
-        **mark,
-        "tied": tied,
-        "extras": extras,
-        "metadata": versions if _is_json(versions) else None,
-    }
+    versions = versions if _is_json(versions := vars(state).get(METADATA)) else None
+    notes = json.dumps({**mark, "tied": tied, "extras": extras, "metadata": versions})
     # Transformers wants the format; tied names are noted as `safetensors.torch.save_model` does.
-    metadata = {**tied, "format": "pt", MARK: json.dumps(notes)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
-        write_safetensors(tensors, metadata, temporary)
+    metadata = {**tied, "format": "pt", MARK: notes}
+    write_safetensors(
+        {k: v.contiguous() for k, v in state.items() if k not in tied}, metadata, path
+    )
 
 
 def _is_json(value: object) -> bool:

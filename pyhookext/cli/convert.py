@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from pyhookext.checkpoints.errors import ChoiceError
-from pyhookext.checkpoints.formats.contents import Destination
-from pyhookext.checkpoints.keys import renamed_state
-from pyhookext.checkpoints.portable import Packer
-from pyhookext.checkpoints.reading import open_source
+from pyhookext.checkpoints.formats.destination import Destination
+from pyhookext.checkpoints.matching.candidates import Candidates, key_text
+from pyhookext.checkpoints.matching.keys import renamed_state
+from pyhookext.checkpoints.portable import PortableCopier
 from pyhookext.checkpoints.sharing import is_plain
-from pyhookext.checkpoints.weights import Key, key_text
 from pyhookext.checkpoints.writing import write
 from pyhookext.devices.sizes import byte_text, bytes_of
 from pyhookext.errors import InvalidValueError
@@ -45,35 +44,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DTYPE",
         help="cast floating-point tensors to float16, bfloat16, float32 or float64",
     )
+    parser.add_argument("--keep-wrappers", action="store_true", help="leave the keys as they are")
     parser.add_argument("--force", action="store_true", help="overwrite OUT if it exists")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    output, dtype = Path(os.path.expanduser(arguments.output)), _DTYPES.get(arguments.dtype)
-    for line in convert(arguments.input, output, arguments.key, dtype, arguments.force):
-        print(printable(line))
-    return 0
-
-
-def convert(source: str, path: Path, key: Key, dtype: torch.dtype | None, force: bool) -> list[str]:
-    """Returns lines that say what was done."""
+    path, key, force = Path(os.path.expanduser(arguments.output)), arguments.key, arguments.force
     _refuse_overwriting(path, force)
-    _, survey = open_source(source, Destination(mmap=True))
-    weights = survey.choose(key)
-    others = survey.alternatives(weights)
-    if key is None and (equals := [other.key for other in others if other.rank == weights.rank]):
+    candidates = Candidates.read(arguments.input, Destination(mmap=True), arguments.keep_wrappers)
+    weights = candidates.choose(key)
+    others = candidates.alternatives(weights)
+    if key is None and (
+        equals := [other.key for other in others if other.preference == weights.preference]
+    ):
         raise ChoiceError(
             f"Expected one set of weights, but found {listed([weights.key, *equals])}. "
             "Choose one with --key."
         )
-    packer, packed = Packer(dtype=dtype), {}
+    portable, copies = PortableCopier(dtype=_DTYPES.get(arguments.dtype)), {}
     sizes = {k: bytes_of(v) if isinstance(v, Tensor) else 0 for k, v in weights.state.items()}
     with _progress(sum(sizes.values())) as update:
         for name, value in weights.state.items():
-            packed[name] = packer.pack(value, name)
-            _refuse_overflow(name, value, packed[name])
+            copies[name] = portable(value, name)
+            _refuse_overflow(name, value, copies[name])
             update(advance=sizes[name])
-        state = renamed_state(packed, packer.pack(weights.metadata, METADATA), weights.names)
+        state = renamed_state(copies, portable(weights.metadata, METADATA), weights.names)
         _refuse_overwriting(path, force)
         update(writing=True)
         write(path, state, {})
@@ -86,9 +81,14 @@ def convert(source: str, path: Path, key: Key, dtype: torch.dtype | None, force:
         lines.append(
             f"Other weights, which --key selects: {listed([each.key for each in others])}."
         )
-    if rest := survey.rest(weights, *others):
+    if rest := candidates.rest(weights, *others):
         lines.append(f"Left out: {listed([key_text((name,)) for name in rest])}.")
-    return lines
+    if assumed := weights.assumed_wrappers():
+        lines.append(
+            f"Took {listed(assumed, 3)} for wrappers. --keep-wrappers keeps real children."
+        )
+    print("\n".join(map(printable, lines)))
+    return 0
 
 
 def _refuse_overwriting(path: Path, force: bool) -> None:

@@ -8,12 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from pyhookext.checkpoints.formats.contents import Destination
-from pyhookext.checkpoints.keys import WRAPPERS
+from pyhookext.checkpoints.formats.destination import Destination
+from pyhookext.checkpoints.matching.candidates import Candidates, Key, Weights, key_text
+from pyhookext.checkpoints.matching.keys import WRAPPERS
 from pyhookext.checkpoints.placeholders import kind_of
-from pyhookext.checkpoints.reading import open_source
 from pyhookext.checkpoints.report import by_prefix
-from pyhookext.checkpoints.weights import Key, Weights, key_text
 from pyhookext.devices.sizes import byte_text, bytes_of
 from pyhookext.text import counted, printable
 
@@ -36,20 +35,20 @@ def run(arguments: argparse.Namespace) -> int:
 def describe(path: str, key: Key = None) -> dict[str, Any]:
     """What `--json` prints."""
     destination = Destination("meta")
-    contents, survey = open_source(path, destination)
-    weights = survey.choose(key)
-    others = survey.alternatives(weights)
-    extras = {**survey.rest(weights, *others, *survey.optimizers), **contents.extras}
+    candidates = Candidates.read(path, destination)
+    weights = candidates.choose(key)
+    others = candidates.alternatives(weights)
+    extras = candidates.rest(weights, *others, *candidates.optimizers)
     return {
         "version": 1,
         "path": path,
-        "format": contents.format,
+        "format": candidates.raw.format,
         "devices": sorted(destination.tags),
         **_sizes(weights),
         "whole_model": weights.origin != "dict",
         "wrappers": _wrappers(weights),
         "candidates": [_sizes(other) for other in others],
-        "optimizers": [key_text(steps) for steps in survey.optimizers],
+        "optimizers": [key_text(steps) for steps in candidates.optimizers],
         "extras": {key_text((name,)): _summary(value) for name, value in extras.items()},
         "shapes": {
             name: list(value.shape) if isinstance(value := weights.state[old], Tensor) else None

@@ -1,8 +1,7 @@
 """`placement`: which tensors are on which device."""
 
 import dataclasses
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
+from pyhookext.devices.containers import items
 from pyhookext.devices.moving import counts_on_host
 from pyhookext.devices.sizes import byte_text, bytes_of
 from pyhookext.errors import type_name
@@ -123,9 +123,5 @@ def _items(obj: Any, names: dict[int, str]) -> Iterator[tuple[object, object]]:
                     yield f"{name}.{entry}", value
     elif isinstance(obj, PackedSequence):
         yield "data", obj.data
-    elif isinstance(obj, Mapping):
-        yield from obj.items()
-    elif isinstance(obj, list | tuple | set | frozenset | deque):
-        yield from zip(getattr(obj, "_fields", range(len(obj))), obj, strict=True)
-    elif dataclasses.is_dataclass(obj) and not isinstance(obj, type):
-        yield from ((f.name, getattr(obj, f.name, None)) for f in dataclasses.fields(obj))
+    else:
+        yield from items(obj)

@@ -1,9 +1,6 @@
 """`move`: one call for models, optimizers and batches."""
 
-import copy
-import dataclasses
-from collections import deque
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
+from pyhookext.devices.containers import Copier
 from pyhookext.devices.resolving import DeviceLike, resolve_device
 from pyhookext.errors import InvalidTypeError, InvalidValueError
 from pyhookext.torch_internals.serialization import convert_tensors, tensor_slots
@@ -32,7 +30,7 @@ def move(obj: T, device: DeviceLike, dtype: torch.dtype | None = None) -> T:
             f"Expected a floating-point dtype such as torch.bfloat16, but found {dtype!r}. "
             "Integer tensors are never cast: use Tensor.to for that."
         )
-    return cast(T, _Mover(resolve_device(device), dtype).move(obj))
+    return cast(T, _Mover(resolve_device(device), dtype)(obj))
 
 
 def counts_on_host(group: Mapping[str, Any], name: object) -> bool:
@@ -44,18 +42,12 @@ def is_counter(name: object) -> bool:
     return name in ("step", "mu_product")
 
 
-class _Mover:
+class _Mover(Copier):
     def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        super().__init__()
         self._device, self._dtype = device, dtype
-        # Each original is held beside its result, so that no id is used again.
-        self._done: dict[int, tuple[object, Any]] = {}
 
-    def move(self, obj: Any) -> Any:
-        if id(obj) not in self._done:
-            self._done[id(obj)] = obj, self._move(obj)
-        return self._done[id(obj)][1]
-
-    def _move(self, obj: Any) -> Any:
+    def convert(self, obj: Any) -> Any:
         if isinstance(obj, Tensor):
             return self._tensor(obj)
         if isinstance(obj, nn.Module):
@@ -65,32 +57,8 @@ class _Mover:
         if isinstance(obj, PackedSequence):
             # Its batch sizes must stay on the CPU.
             data, sizes, *orders = obj
-            return PackedSequence(self.move(data), sizes, *map(self.move, orders))
-        if isinstance(obj, MutableMapping | list | deque):
-            result = self._start_copy(obj)
-            for key, value in obj.items() if isinstance(obj, Mapping) else enumerate(obj):
-                result[key] = self.move(value)
-            return result
-        if isinstance(obj, Mapping):
-            return {key: self.move(value) for key, value in obj.items()}
-        if isinstance(obj, tuple | set | frozenset):
-            return getattr(obj, "_make", type(obj))([self.move(item) for item in obj])
-        if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
-            result = self._start_copy(obj)
-            for field in dataclasses.fields(obj):
-                if hasattr(obj, field.name):
-                    object.__setattr__(result, field.name, self.move(getattr(obj, field.name)))
-            return result
-        return obj
-
-    def _start_copy(self, obj: Any) -> Any:
-        result = copy.copy(obj)
-        if isinstance(obj, Mapping) and not isinstance(obj, dict):
-            # A shallow copy of a hand-made mapping still shares the dict behind it.
-            inner = getattr(result, "__dict__", {})
-            inner.update({k: copy.copy(v) for k, v in inner.items() if isinstance(v, dict)})
-        self._done[id(obj)] = obj, result
-        return result
+            return PackedSequence(self(data), sizes, *map(self, orders))
+        return super().convert(obj)
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         self._check(tensor)
@@ -125,5 +93,5 @@ class _Mover:
                         on_host = counts_on_host(group, name)
                         state[name] = value.to("cpu" if on_host else self._device)
                     else:
-                        state[name] = self.move(value)
+                        state[name] = self(value)
         return optimizer

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from pyhookext.text import counted, listed
 _RANK_FOLDER = re.compile(r"rank-\d{5,}")
 _LOCK = "lock"
 # What `files.replacing` and safetensors leave when they are killed.
-_TEMPORARY = re.compile(r"\.(shard-|manifest\.).*\.tmp|\.tmp\w{6}")
+_TEMPORARY = re.compile(r"\.(shard-|manifest\.).*\.(tmp|data)|\.tmp\w{6}")
 _SYSTEM_FILES = (".DS_Store", "lost+found")
 # How long a rank that is done waits for one that is not writing.
 _PATIENCE_SECONDS = 60.0
@@ -84,7 +85,7 @@ def claim(folder: Path, place: Place, recipe: Recipe, resume: bool) -> Iterator[
         manifest = _earlier_manifest(folder, place, recipe, resume)
         with file_errors("write", own):
             for name in filter(_TEMPORARY.fullmatch, os.listdir(own)):
-                (own / name).unlink()
+                (shutil.rmtree if name.endswith(".data") else os.unlink)(own / name)
         yield manifest or Manifest(own, place, recipe)
     finally:
         lock.release()

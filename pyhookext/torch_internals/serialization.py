@@ -55,15 +55,10 @@ def counts_batches(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
-def quantized_like(
-    integers: Tensor, scale: Any, zero_point: Any, axis: int | None = None
-) -> Tensor:
-    if axis is None:
-        return torch._make_per_tensor_quantized_tensor(integers, scale, zero_point)
-    scales, zero_points = (torch.as_tensor(x, device=integers.device) for x in (scale, zero_point))
-    if not scales.shape == zero_points.shape == (integers.shape[axis],):
-        raise ValueError("a quantized tensor has the wrong number of scales")
-    return torch._make_per_channel_quantized_tensor(integers, scales, zero_points, axis)
+def rebuild_quantized(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> Any:
+    """`layout` is the offset, the shape, the strides and the scheme with its scales."""
+    typed = torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return torch._utils._rebuild_qtensor(*(typed, *layout, False, {}))
 
 
 def is_dtensor(value: object) -> bool:
@@ -73,11 +68,6 @@ def is_dtensor(value: object) -> bool:
 
 def is_fsdp1(module: nn.Module) -> bool:
     return "_fsdp_wrapped_module" in module._modules
-
-
-def default_store() -> Any:
-    """The key-value store through which the ranks found each other."""
-    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def writes_to(tensor: Tensor) -> int:

@@ -15,9 +15,12 @@ import zipfile
 from collections import OrderedDict
 from unittest import mock
 
+import pytest
 import safetensors.torch
 import torch
 from torch import nn
+
+import pyhookext as hx
 
 
 def net(**children):
@@ -67,6 +70,19 @@ def assert_same(found, expected):
     """Bit for bit."""
     found, expected = (x.state_dict() if isinstance(x, nn.Module) else x for x in (found, expected))
     torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_refused(model, source, message, **options):
+    """Returns the error's text."""
+    optimizer = options.setdefault("optimizer", None)
+    before = copied(model), copy.deepcopy(optimizer and optimizer.state_dict())
+    with pytest.raises(hx.Error, match=message) as caught:
+        hx.load_checkpoint(model, source, **options)
+    assert_same(model, before[0])
+    if optimizer:
+        assert_same(optimizer.state_dict()["state"], before[1]["state"])
+        assert optimizer.state_dict()["param_groups"] == before[1]["param_groups"]
+    return str(caught.value)
 
 
 def saved(obj, **options):
@@ -166,6 +182,7 @@ PICKLED = {
     "zip, protocol 4": lambda obj: saved(obj, pickle_protocol=4),
     "zip, protocol 5": lambda obj: saved(obj, pickle_protocol=5),
     "zip, deflated": lambda obj: rezipped(saved(obj), zipfile.ZIP_DEFLATED),
+    "zip, bzip2": lambda obj: rezipped(saved(obj), zipfile.ZIP_BZIP2),
     "legacy": legacy,
     "legacy, protocol 1": lambda obj: legacy(obj, pickle_protocol=1),
     "legacy, protocol 4": lambda obj: legacy(obj, pickle_protocol=4),
@@ -190,12 +207,12 @@ def sharded(folder, state, kind="safetensors"):
     return put(folder, json.dumps({"weight_map": homes}).encode(), f"{stem}.{kind}.index.json")
 
 
-def distributed(folder, state):
+def distributed(folder, state, **options):
     from torch.distributed import checkpoint
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        checkpoint.save(state, checkpoint_id=folder, no_dist=True)
+        checkpoint.save(state, checkpoint_id=folder, no_dist=True, **options)
     return folder
 
 

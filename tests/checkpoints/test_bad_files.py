@@ -212,12 +212,12 @@ def test_key_count(save, monkeypatch):
         hx.read_checkpoint(io.BytesIO(data))
 
 
-def test_too_many_tensors_are_noticed_before_they_are_built(monkeypatch):
+def test_too_many_tensors_without_names(monkeypatch):
     data = making.legacy([torch.zeros(1) for _ in range(600)])
     monkeypatch.setattr(limits, "TENSORS_IN_A_FILE", 400)
-    monkeypatch.setattr("pyhookext.checkpoints.formats.unpickling._LOOK_AHEAD_AFTER", 300)
-    with pytest.raises(hx.Error, match="found 600"):
+    with pytest.raises(hx.Error, match="at most 400 tensors") as caught:
         hx.read_checkpoint(io.BytesIO(data))
+    assert "damaged" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

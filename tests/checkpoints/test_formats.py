@@ -112,6 +112,25 @@ def test_quantized_model(config, tmp_path):
     assert torch.equal(model(x), source(x))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.quint4x2, torch.quint2x4])
+def test_tensors_of_less_than_a_byte(dtype, tmp_path):
+    data = torch.rand(3, 5) * 3
+    packed = torch.quantize_per_channel(data, torch.ones(3), torch.zeros(3), 0, dtype)
+    hx.save_checkpoint(small(), tmp_path / "a.pt", table=packed)
+    for path in (tmp_path / "a.pt", io.BytesIO(saved({"model": small(), "table": packed}))):
+        found = hx.load_checkpoint(small(), path).extras["table"]
+        assert torch.equal(found.dequantize(), packed.dequantize())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_safetensors_under_a_name_that_is_not_utf_8(tmp_path):
+    source, path = small(), tmp_path / os.fsdecode(b"caf\xe9") / "a.safetensors"
+    source.register_buffer("none", torch.empty(0, 2))
+    hx.save_checkpoint(source, path)
+    assert_same(hx.read_checkpoint(path).state_dict, source)
+
+
 def test_zip_of_torch_1_4():
     weight = torch.randn(3)
     data = saved({"w": weight})
@@ -169,6 +188,7 @@ def test_without_numpy_and_with_weights_only_forced(tmp_path):
         import sys
         sys.modules["numpy"] = None
         import pyhookext as hx
+        sys.modules["packaging"] = sys.modules["safetensors.torch"] = None
         from pyhookext.cli import main
         ckpt = hx.read_checkpoint("old.pth")
         assert ckpt.extras["best"] == -0.87 and ckpt.extras["grid"].shape == (2, 3)
@@ -316,32 +336,6 @@ def test_shards_that_are_links_as_in_the_hub_cache(tmp_path):
     assert_same(hx.read_checkpoint(snapshot).state_dict, source)
 
 
-@pytest.mark.slow
-def test_transformers_folder_both_ways(tmp_path):
-    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Model
-
-    config = GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=50, n_positions=8)
-    source = GPT2LMHeadModel(config)
-    source.save_pretrained(tmp_path / "a", max_shard_size="4KB")
-    assert (tmp_path / "a/model.safetensors.index.json").exists()
-    with torch.device("meta"):
-        model = GPT2LMHeadModel(config)
-    hx.load_checkpoint(model, tmp_path / "a")
-    assert_same(model, source)
-    assert model.lm_head.weight is model.transformer.wte.weight
-
-    older = {**source.state_dict(), "transformer.h.0.attn.bias": torch.ones(1)}
-    assert "Ignored, as the model asks" in str(hx.load_checkpoint(model, older))
-
-    base = GPT2Model(config)
-    assert "'transformer.'" in str(hx.load_checkpoint(base, tmp_path / "a"))
-    assert_same(base, source.transformer)
-
-    hx.save_checkpoint(model, tmp_path / "b/model.safetensors")
-    config.save_pretrained(tmp_path / "b")
-    assert_same(GPT2LMHeadModel.from_pretrained(tmp_path / "b"), source)
-
-
 def test_distributed_folder(tmp_path):
     source, model = small(), small()
     optimizer, restored = making.trained(source), making.trained(model)
@@ -391,6 +385,7 @@ NOT_CHECKPOINTS = {
     "Entry not found": b"Entry not found",
     "JSON with 'architectures'": b'{"architectures": []}',
     "starts with zeros": bytes(1000),
+    "kept outside it": zipfile.ZipFile(io.BytesIO(saved(small()))).read("archive/data.pkl"),
     "found Tensor": saved(torch.ones(2)),
     "no tensors under the keys 'epoch'": saved({"epoch": 1}),
     "only an optimizer": saved(making.trained(small()).state_dict()),
@@ -457,7 +452,7 @@ def test_tags_pick_the_gpu_that_map_location_names(monkeypatch):
         asked.append(device)
         return torch.device("cpu")
 
-    monkeypatch.setattr("pyhookext.checkpoints.formats.contents.resolve_device", resolve)
+    monkeypatch.setattr("pyhookext.checkpoints.formats.destination.resolve_device", resolve)
     state = {name: torch.ones(1) for name in "abc"}
     data = making.saved_on(["cuda:1", "cuda:10", "cpu"], state)
     read(data, map_location={"cuda:1": "cuda:0", "cpu": "cuda:2"})

@@ -11,7 +11,15 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import pyhookext as hx
 from tests.checkpoints import making
-from tests.checkpoints.making import assert_same, net, prefixed, saved, scrambled, small
+from tests.checkpoints.making import (
+    assert_refused,
+    assert_same,
+    net,
+    prefixed,
+    saved,
+    scrambled,
+    small,
+)
 
 WRAPPERS = [nn.DataParallel, lambda m: torch.compile(m, backend="eager"), checkpoint_wrapper]
 # Torch does not compile one module twice.
@@ -140,6 +148,30 @@ def test_shapes_decide_between_prefixes():
     report = hx.load_checkpoint(model, pair.state_dict(), strict=False)
     assert_same(model, pair.student)
     assert report.unexpected == ["teacher.weight", "teacher.bias"]
+
+
+@pytest.mark.parametrize("names", [("model", "critic"), ("model", "ema"), ("actor", "critic")])
+@pytest.mark.parametrize("as_prefixes", [False, True])
+def test_a_resized_head_does_not_let_another_network_in(names, as_prefixes):
+    def build(outputs):
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, outputs))
+
+    saved_ones = dict(zip(names, (build(10), build(1)), strict=True))
+    nested = {name: each.state_dict() for name, each in saved_ones.items()}
+    state, model = net(**saved_ones).state_dict() if as_prefixes else nested, build(1)
+    assert_refused(model, state, f"'{names[1]}", strict=False)
+    hx.load_checkpoint(model, state, key=names[1])
+    assert_same(model, saved_ones[names[1]])
+
+
+def test_keep_wrappers():
+    state = nn.DataParallel(net(skip=net(module=small()), head=small())).cpu().state_dict()
+    guessed = hx.read_checkpoint(io.BytesIO(saved(state)))
+    assert guessed.assumed_wrappers == ["module.skip.module", "module"]
+    assert "keep_wrappers" in repr(guessed)
+    kept = hx.read_checkpoint(io.BytesIO(saved(state)), keep_wrappers=True)
+    assert_same(kept.state_dict, state)
+    assert (kept.assumed_wrappers, dict(kept.state_dict._metadata)) == ([], state._metadata)
 
 
 def test_exact_keys_beat_a_prefix():
@@ -292,27 +324,3 @@ def test_weights_in_a_list_or_beside_other_values():
     assert_same(ckpt.state_dict, source)
     ckpt = hx.read_checkpoint(io.BytesIO(saved({"rng": torch.get_rng_state(), "a": source})))
     assert (ckpt.key, ckpt.candidates, list(ckpt.extras)) == ("a", [], ["rng"])
-
-
-@pytest.mark.parametrize(
-    "rename",
-    [
-        {"body.": "encoder.", "body.9": "head"},
-        {"module.body": "encoder", "module.body.9": "head"},
-        lambda key: key.replace("body.9", "head").replace("body", "encoder"),
-    ],
-)
-def test_rename(rename):
-    source, model = small(), small()
-    state = prefixed("module.body.", source.encoder.state_dict())
-    state |= prefixed("module.body.9.", source.head.state_dict())
-    assert (
-        hx.load_checkpoint(model, state, rename=rename).renamed["module.body.9.bias"] == "head.bias"
-    )
-    assert_same(model, source)
-
-
-@pytest.mark.parametrize("rename", ["head", {"head": 1}, lambda key: 1])
-def test_bad_rename(rename):
-    with pytest.raises(TypeError, match="Expected rename"):
-        hx.load_checkpoint(small(), small().state_dict(), rename=rename)

@@ -11,7 +11,17 @@ from torch import nn
 
 import pyhookext as hx
 from tests.checkpoints import making
-from tests.checkpoints.making import assert_same, net, prefixed, put, saved, small, tied, trained
+from tests.checkpoints.making import (
+    assert_refused,
+    assert_same,
+    net,
+    prefixed,
+    put,
+    saved,
+    small,
+    tied,
+    trained,
+)
 
 FAULTS = {
     r"head.bias: shape \(3,\) in the checkpoint, \(2,\) in the model": torch.zeros(3),
@@ -20,17 +30,6 @@ FAULTS = {
     "head.bias: torch.complex64": torch.zeros(2, dtype=torch.cfloat),
     "head.bias: torch.sparse_coo": torch.zeros(2).to_sparse(),
 }
-
-
-def assert_refused(model, source, message, **options):
-    optimizer = options.setdefault("optimizer", None)
-    before = making.copied(model), copy.deepcopy(optimizer and optimizer.state_dict())
-    with pytest.raises(hx.Error, match=message):
-        hx.load_checkpoint(model, source, **options)
-    assert_same(model, before[0])
-    if optimizer:
-        assert_same(optimizer.state_dict()["state"], before[1]["state"])
-        assert optimizer.state_dict()["param_groups"] == before[1]["param_groups"]
 
 
 @pytest.mark.parametrize("strict", [True, False])
@@ -211,93 +210,6 @@ def test_a_hook_that_raises_changes_nothing():
     with pytest.raises(ZeroDivisionError):
         hx.load_checkpoint(model, small().state_dict())
     assert_same(model, before)
-
-
-OPTIMIZERS = [
-    (torch.optim.SGD, {"momentum": 0.9}),
-    (torch.optim.SGD, {}),
-    (torch.optim.AdamW, {"amsgrad": True}),
-    (torch.optim.NAdam, {}),
-    (torch.optim.RMSprop, {}),
-    (torch.optim.Adafactor, {}),
-]
-
-
-@pytest.mark.parametrize(("kind", "options"), OPTIMIZERS)
-@pytest.mark.parametrize("way", ["ours", "gpu", "whole"])
-def test_training_resumes_exactly(kind, options, way, tmp_path):
-    source, model, path = small(), small(), tmp_path / "a.pt"
-    saving, optimizer = trained(source, kind, **options), kind(model.parameters(), 0.5, **options)
-    if way == "ours":
-        hx.save_checkpoint(source, path, optimizer=saving)
-    elif way == "gpu":
-        state = {"state_dict": source.state_dict(), "optimizer_states": [saving.state_dict()]}
-        path.write_bytes(making.saved_on("cuda:2", state))
-    else:
-        torch.save({"model": source, "optimizer": saving}, path)
-    hx.load_checkpoint(model, path, optimizer=optimizer)
-    making.step(source, saving)
-    making.step(model, optimizer)
-    assert_same(model, source)
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_old_ids_and_steps_and_flags_from_a_gpu(fused):
-    source, model = small(), small()
-    saving = trained(source, fused=fused)
-    state = saving.state_dict()
-    ids = [140_000_000 - 72 * i for i in range(6)]
-    old = {
-        "state": {ids[i]: {**entry, "step": 2} for i, entry in state["state"].items()},
-        "param_groups": [{**state["param_groups"][0], "params": ids, "capturable": True}],
-    }
-    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
-    hx.load_checkpoint(model, {"model": source.state_dict(), "opt": old}, optimizer=optimizer)
-    making.step(source, saving)
-    making.step(model, optimizer)
-    assert_same(model, source)
-    assert optimizer.state[model.head.bias]["step"].dtype == torch.float32
-
-
-@pytest.mark.parametrize("named_by", ["us", "torch"])
-def test_state_follows_its_parameter_into_another_order(named_by, tmp_path):
-    source, model = small(), small()
-    wrapper = nn.DataParallel(source).cpu()
-    saving = torch.optim.Adam(
-        source.parameters() if named_by == "us" else wrapper.named_parameters()
-    )
-    making.step(source, saving)
-    if named_by == "us":
-        hx.save_checkpoint(wrapper, tmp_path / "a", optimizer=saving)
-    else:
-        torch.save({"model": source.state_dict(), "optimizer": saving.state_dict()}, tmp_path / "a")
-    optimizer = torch.optim.Adam(list(model.parameters())[::-1])
-    hx.load_checkpoint(model, tmp_path / "a", optimizer=optimizer)
-    for old, new in zip(source.parameters(), model.parameters(), strict=True):
-        assert_same(optimizer.state[new], saving.state[old])
-
-
-def test_optimizers_that_do_not_fit():
-    source, model = small(), small()
-    state = {"model": source.state_dict(), "optimizer": trained(source).state_dict()}
-    backwards = torch.optim.Adam(list(model.parameters())[::-1])
-    assert_refused(model, state, r"of shape \(4, 3\) for 'head.bias'", optimizer=backwards)
-    assert_refused(model, state, r"groups of \[6\].*has \[2\]", optimizer=trained(model.head))
-    assert_refused(model, state, "another kind", optimizer=trained(model, torch.optim.SGD))
-    assert_refused(model, state["model"], "has none", optimizer=trained(model))
-    with pytest.raises(TypeError, match="Optimizer"):
-        hx.load_checkpoint(model, state, optimizer=state["optimizer"])
-
-
-def test_several_optimizers():
-    source, model = small(), small()
-    state = {"model": source.state_dict(), "head": trained(source.head, lr=0.1).state_dict()}
-    state |= {"a": trained(source, lr=0.2).state_dict(), "b": trained(source, lr=0.3).state_dict()}
-    for_head, optimizer = trained(model.head), trained(model)
-    assert_refused(model, state, "'a', 'b' do.*optimizer_key", optimizer=optimizer)
-    hx.load_checkpoint(model, state, optimizer=for_head)
-    hx.load_checkpoint(model, state, optimizer=optimizer, optimizer_key="b")
-    assert (for_head.param_groups[0]["lr"], optimizer.param_groups[0]["lr"]) == (0.1, 0.3)
 
 
 def test_remap_on_load():

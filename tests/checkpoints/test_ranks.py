@@ -1,5 +1,6 @@
-"""DDP and FSDP2, in two real processes."""
+"""DDP, both FSDPs and tensor parallelism, in two real processes."""
 
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,10 +9,11 @@ import torch
 
 import pyhookext as hx
 from tests.checkpoints.making import assert_same
-from tests.checkpoints.on_ranks import after, build, train
+from tests.checkpoints.on_ranks import WAYS, after, build, train
 from tests.support import python
 
 pytestmark = pytest.mark.slow
+KINDS = [wrap.__name__ for wrap in WAYS]
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +30,11 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    ["replicated.pt", "replicated.safetensors", "sharded.pt", "sharded.safetensors", "distributed"],
+    [
+        "distributed",
+        "uncoordinated",
+        *(f"{k}.{end}" for k in KINDS for end in ("pt", "safetensors")),
+    ],
 )
 def test_loads_in_one_process(folder, name):
     reference, model = after(2, build(0)), after(0, build(1))
@@ -40,16 +46,26 @@ def test_loads_in_one_process(folder, name):
     torch.testing.assert_close(model[0].state_dict(), reference[0].state_dict())
 
 
-@pytest.mark.parametrize("kind", ["replicated", "sharded"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_resumes_exactly(folder, kind):
     continued, resumed = (torch.load(folder / f"{kind}-{x}.pt") for x in ("continued", "resumed"))
     assert_same(resumed, continued)
     assert {type(tensor) for tensor in resumed.values()} == {torch.Tensor}
+    from_plain = torch.load(folder / f"{kind}-from-plain.pt")
+    torch.testing.assert_close(from_plain, after(3, build(0))[0].state_dict())
 
 
 @pytest.mark.parametrize("name", ["alone.pt", "whole.pt", "rank0.pt", "rank1.pt"])
 def test_ddp_ranks_need_not_save_together(folder, name):
     assert_same(hx.read_checkpoint(folder / name).state_dict, build(0))
+
+
+def test_ranks_that_described_their_own_parts(folder, tmp_path):
+    assert hx.read_checkpoint(folder / "uncoordinated").extras["by"] == 0
+    shutil.copytree(folder / "uncoordinated", tmp_path / "copy")
+    (tmp_path / "copy/__1.metadata").unlink()
+    with pytest.raises(hx.Error, match="files of every rank"):
+        hx.read_checkpoint(tmp_path / "copy")
 
 
 def test_one_ranks_shards_are_named_as_such(folder):

@@ -99,12 +99,54 @@ def test_model_without_weights_or_with_empty_ones(name, tmp_path):
         assert hx.load_checkpoint(model, tmp_path / name).loaded == list(model.state_dict())
 
 
+def test_extras_come_back_whatever_they_look_like(tmp_path):
+    model = small()
+    optimizer, other = trained(model), trained(model, lr=0.5)
+    with hx.watch(model) as monitor:
+        model(torch.randn(4, 3))
+        monitor.step()
+    extras = {"scores": {"val.f1": torch.rand(3), "n": 2}, "ema": small(), "other": other}
+    hx.save_checkpoint(model, tmp_path / "a.pt", optimizer=optimizer, monitor=monitor, **extras)
+    for source in (tmp_path / "a.pt", hx.read_checkpoint(tmp_path / "a.pt")):
+        found = hx.load_checkpoint(model, source, optimizer=optimizer).extras
+        assert optimizer.param_groups[0]["lr"] == 0.01
+        assert list(found) == ["monitor", *extras]
+        assert_same(found["scores"], extras["scores"])
+        assert_same(found["ema"], extras["ema"])
+        assert_same(found["other"]["state"], other.state_dict()["state"])
+        with hx.watch(model) as resumed:
+            resumed.load_state_dict(found["monitor"])
+        assert resumed["head"].mean == monitor["head"].mean
+
+
+@both_formats
+def test_what_could_not_be_read_is_not_saved(name, tmp_path, monkeypatch):
+    (tmp_path / name).write_text("old")
+    with pytest.raises(hx.Error, match=r"Did not save.*characters in a key"):
+        hx.save_checkpoint(net(**{"a" * 5000: small()}), tmp_path / name)
+    monkeypatch.setattr("pyhookext.checkpoints.limits.TENSORS_IN_A_FILE", 8)
+    with pytest.raises(hx.Error, match=r"Did not save.*at most 8 "):
+        hx.save_checkpoint(small(), tmp_path / name)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+class Configured(nn.Module):
+    def get_extra_state(self):
+        return Config()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_refusals_leave_the_old_file(tmp_path):
     model, cycle = small(), []
     cycle.append(cycle)
     for name, saving, extras, message in (
         ("a.pt", model, {"log": [print]}, "'log.0'.*builtin_function"),
         ("a.pt", model, {"cycle": cycle}, "holds itself"),
+        ("a.pt", model, {"x": {Path("a"): 1, "a": 2}}, "not distinct"),
+        ("a.pt", model, {"x": {frozenset([1])}}, "not distinct"),
+        ("a.pt", model, {"x": torch.nested.nested_tensor([torch.ones(1)])}, "nested"),
+        ("a.pt", Configured(), {}, "'_extra_state'.*Config"),
+        ("a.safetensors", nn.Linear(1, 1, dtype=torch.cdouble), {}, "cannot hold.*complex128"),
         ("a.pt", small().to("meta"), {}, "meta device"),
         ("a.pt", model.state_dict(), {}, "Module"),
         ("a.safetensors", model, {"optimizer": trained(model)}, r"'optimizer'.*\.pt"),
@@ -144,6 +186,33 @@ def test_killed_while_writing(tmp_path):
     """
     python("-c", program, cwd=tmp_path, status=-signal.SIGXFSZ)
     assert (tmp_path / "a.pt").read_text() == "old"
+    assert len(list(tmp_path.iterdir())) > 1
+    hx.save_checkpoint(small(), tmp_path / "b.pt")
+    assert sorted(os.listdir(tmp_path)) == ["a.pt", "b.pt"]
+
+
+def test_a_write_in_progress_is_no_leftover(tmp_path):
+    with replacing(tmp_path / "a.pt") as temporary:
+        temporary.write_text("slow")
+        hx.save_checkpoint(small(), tmp_path / "a.pt")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["slow"]
+
+
+def test_leftovers_of_another_machine_go_once_they_are_old(tmp_path, monkeypatch):
+    monkeypatch.setattr("platform.node", lambda: "here")
+    old, recent = (making.put(tmp_path, b"", f".a.pt.00000000000{i}.tmp") for i in range(2))
+    os.utime(old, (0, 0))
+    hx.save_checkpoint(small(), tmp_path / "a.pt")
+    assert sorted(tmp_path.iterdir()) == [recent, tmp_path / "a.pt"]
+
+
+@both_formats
+def test_a_read_only_file_is_refused(name, tmp_path):
+    making.put(tmp_path, b"old", name).chmod(0o444)
+    with pytest.raises(hx.Error, match="read-only") as caught:
+        hx.save_checkpoint(small(), tmp_path / name)
+    assert caught.value.errno == errno.EACCES
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
 @both_formats
@@ -190,7 +259,9 @@ def test_stored_files(name):
 
 @both_formats
 def test_a_later_version_is_refused(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("pyhookext.checkpoints.writing.VERSION", 2)
-    hx.save_checkpoint(small(), tmp_path / name)
+    with monkeypatch.context() as later:
+        for home in ("writing", "formats.destination"):
+            later.setattr(f"pyhookext.checkpoints.{home}.VERSION", 2)
+        hx.save_checkpoint(small(), tmp_path / name)
     with pytest.raises(hx.Error, match=r"found version 2.*Upgrade"):
         hx.read_checkpoint(tmp_path / name)

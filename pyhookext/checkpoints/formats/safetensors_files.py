@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.formats.contents import MARK, Contents, Destination, check_mark
+from pyhookext.checkpoints.errors import FormatError
+from pyhookext.checkpoints.formats.destination import MARK, Destination, RawCheckpoint, check_mark
 from pyhookext.checkpoints.formats.streams import Stream
+from pyhookext.errors import InvalidValueError
 from pyhookext.torch_internals.serialization import METADATA
 
 _DTYPES = {
@@ -22,41 +24,49 @@ _DTYPES = {
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
     "BF16": torch.bfloat16,
     "BOOL": torch.bool,
+    "C64": torch.complex64,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
 
 
-def read_safetensors(data: memoryview, path: Path | None, destination: Destination) -> Contents:
-    import safetensors.torch
+def read_safetensors(
+    data: memoryview, path: Path | None, destination: Destination
+) -> RawCheckpoint:
+    """Without `safetensors.torch`, which needs packages that the library does not install."""
+    import safetensors
 
+    library: Any = safetensors
     stream = Stream(data)
     (length,) = stream.unpack("<Q")
     limits.check(length, limits.HEADER_BYTES, "bytes of header")
-    header = stream.take(length)
+    header = stream.view(length).tobytes()
     limits.check(header.count(b'"data_offsets"'), limits.TENSORS_IN_A_FILE, "tensors")
-    if path is not None and path.is_file():
-        opened: Any = safetensors.safe_open
-        with opened(path, framework="pt") as file:
+    # The library maps a file only if its path is UTF-8.
+    if path is not None and path.is_file() and str(path).isprintable():
+        with library.safe_open(path, framework="pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
-            found = {name: _tensor(file, name, destination.wants_data) for name in names}
+            found = {name: _mapped(file, name, destination.wants_data) for name in names}
     else:
-        found = dict(sorted(safetensors.torch.load(data.tobytes()).items()))
+        found = {name: _copied(**each) for name, each in sorted(library.deserialize(bytes(data)))}
         metadata = json.loads(header).get("__metadata__") or {}
     weights = OrderedDict(
         (name, destination.tensor(tensor, borrowed=True)) for name, tensor in found.items()
     )
     if MARK not in metadata:
-        return Contents("safetensors", weights, metadata)
+        return RawCheckpoint("safetensors", weights, metadata)
 
     mark = json.loads(metadata[MARK])
     check_mark(mark)
     weights.update({name: weights[kept] for name, kept in mark["tied"].items()})
     vars(weights).update({MARK: mark, METADATA: mark["metadata"]})
-    return Contents("safetensors", weights, dict(mark["extras"]))
+    return RawCheckpoint("safetensors", weights, dict(mark["extras"]))
 
 
-def _tensor(file: Any, name: str, wants_data: bool) -> Tensor:
+def _mapped(file: Any, name: str, wants_data: bool) -> Tensor:
     """A view of the mapped file. Making one reads its first page, which an outline need not."""
     outline = None if wants_data else file.get_slice(name)
     if outline is not None and outline.get_dtype() in _DTYPES:
@@ -64,25 +74,32 @@ def _tensor(file: Any, name: str, wants_data: bool) -> Tensor:
     return cast(Tensor, file.get_tensor(name))
 
 
+def _copied(dtype: str, shape: list[int], data: bytearray) -> Tensor:
+    if dtype not in _DTYPES:
+        raise FormatError(f"It has {dtype} tensors, which open only from a file at a UTF-8 path.")
+    if not data:
+        return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
+    return torch.frombuffer(data, dtype=_DTYPES[dtype]).view(shape)
+
+
 def write_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], path: Path) -> None:
     """For contiguous CPU tensors. The library's own `save_file` needs NumPy."""
     import safetensors
 
     library: Any = safetensors
-    described = {}
-    for name, tensor in tensors.items():
-        common = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
-        address, size = tensor.data_ptr(), tensor.nbytes
-        if hasattr(library, "TensorSpec"):
-            described[name] = library.TensorSpec(**common, data_ptr=address, data_len=size)
-        else:
-            # Before 0.8 the library takes bytes.
-            described[name] = {
-                **common,
-                "data": bytes((ctypes.c_char * size).from_address(address)),
-            }
     try:
+        described = {name: _described(library, tensor) for name, tensor in tensors.items()}
         library.serialize_file(described, str(path), metadata=metadata)
     except library.SafetensorError as error:
-        code = re.search(r"os error (\d+)", str(error))
-        raise OSError(int(code[1]) if code else None, str(error)) from error
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), str(error)) from error
+        raise InvalidValueError(f"Safetensors cannot hold these tensors: {error}.") from error
+
+
+def _described(library: Any, tensor: Tensor) -> Any:
+    common = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
+    if hasattr(library, "TensorSpec"):
+        return library.TensorSpec(**common, data_ptr=tensor.data_ptr(), data_len=tensor.nbytes)
+    # Before 0.8 the library takes bytes.
+    data = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return {**common, "data": bytes(data)}

@@ -7,15 +7,15 @@ from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.errors import FormatError
-from pyhookext.checkpoints.formats.contents import Contents, Destination
-from pyhookext.checkpoints.formats.single import blaming, read_file
+from pyhookext.checkpoints.errors import FormatError, parsing
+from pyhookext.checkpoints.formats.destination import Destination, RawCheckpoint
+from pyhookext.checkpoints.formats.detection import read_file
 from pyhookext.files import MissingFileError
 from pyhookext.text import counted, listed
 
 
-def read_index(path: Path, destination: Destination) -> Contents:
-    with blaming(path):
+def read_index(path: Path, destination: Destination) -> RawCheckpoint:
+    with parsing(path):
         limits.check(path.stat().st_size, 2 * limits.HEADER_BYTES, "bytes of index")
         text = path.read_bytes()
         limits.check(text.count(b":"), limits.KEYS_IN_AN_INDEX, "keys")
@@ -29,7 +29,7 @@ def read_index(path: Path, destination: Destination) -> Contents:
         files = files_within(path.parent, set(homes.values()))
     shards = {name: read_file(file, destination) for name, file in files.items()}
     weights = OrderedDict()
-    with blaming(path):
+    with parsing(path):
         for key, name in homes.items():
             if not isinstance(shards[name].root, dict) or key not in shards[name].root:
                 raise FormatError(
@@ -38,7 +38,7 @@ def read_index(path: Path, destination: Destination) -> Contents:
                 )
             weights[key] = shards[name].root[key]
     kinds = " and ".join(sorted({shard.format for shard in shards.values()}))
-    return Contents(f"sharded {kinds}", weights)
+    return RawCheckpoint(f"sharded {kinds}", weights)
 
 
 def files_within(folder: Path, names: Collection[str]) -> dict[str, Path]:

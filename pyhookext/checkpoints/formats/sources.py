@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 from typing import IO
 
-from pyhookext.checkpoints.errors import FormatError
-from pyhookext.checkpoints.formats.contents import Contents, Destination
-from pyhookext.checkpoints.formats.distributed import METADATA_FILE, read_distributed
+from pyhookext.checkpoints.errors import FormatError, parsing
+from pyhookext.checkpoints.formats.destination import Destination, RawCheckpoint
+from pyhookext.checkpoints.formats.detection import read_bytes, read_file
+from pyhookext.checkpoints.formats.distributed import METADATA_NAME, read_distributed
 from pyhookext.checkpoints.formats.sharded import read_index
-from pyhookext.checkpoints.formats.single import blaming, read_bytes, read_file
 from pyhookext.errors import InvalidTypeError, type_name
 from pyhookext.files import file_errors
 from pyhookext.text import listed
@@ -34,7 +34,7 @@ _WEIGHTS_NAME = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|th|ckpt|tar|jit|pkl
 _SHARD_NAME = re.compile(r"-\d+-of-\d+\.")
 
 
-def read_source(source: Source, destination: Destination) -> Contents:
+def read_source(source: Source, destination: Destination) -> RawCheckpoint:
     if isinstance(source, str | os.PathLike):
         with file_errors("read", source):
             return _read_path(Path(os.path.expanduser(source)), destination)
@@ -48,7 +48,7 @@ def read_source(source: Source, destination: Destination) -> Contents:
         data = bytearray(source.read())
     if not data and source.seekable() and source.tell():
         raise FormatError(f"Cannot read {name}: it stands at its end. Call seek(0) first.")
-    with blaming(name):
+    with parsing(name):
         return read_bytes(memoryview(data), destination)
 
 
@@ -57,10 +57,10 @@ def source_name(source: object) -> str:
     return str(source if is_path else getattr(source, "name", "the file object"))
 
 
-def _read_path(path: Path, destination: Destination) -> Contents:
+def _read_path(path: Path, destination: Destination) -> RawCheckpoint:
     if path.is_dir():
         path = _choose(path)
-    if path.name == METADATA_FILE:
+    if METADATA_NAME.fullmatch(path.name):
         return read_distributed(path.parent, destination)
     if path.suffix == ".distcp":
         raise FormatError(
@@ -77,13 +77,13 @@ def _read_path(path: Path, destination: Destination) -> Contents:
 
 def _choose(folder: Path) -> Path:
     names = sorted(entry.name for entry in folder.iterdir())
-    for name in (METADATA_FILE, *_USUAL_NAMES):
+    for name in (*filter(METADATA_NAME.fullmatch, names), *_USUAL_NAMES):
         if name in names:
             return folder / name
     found = [name for name in names if name.endswith(".index.json")]
     found = found or [name for name in names if _WEIGHTS_NAME.fullmatch(name)]
     if any(name.endswith(".distcp") for name in names):
-        problem = f"shards without their {METADATA_FILE!r}. Copy that hidden file too"
+        problem = "shards without their '.metadata'. Copy that hidden file too"
     elif any(map(_SHARD_NAME.search, found)):
         problem = f"shards without their index: {listed(found, 3)}. Get the '.index.json' too"
     elif len(found) == 1:

@@ -38,9 +38,6 @@ class Stream:
         self._position = end
         return self.data[start:end]
 
-    def take(self, count: int) -> bytes:
-        return self.view(count).tobytes()
-
     def quick(self) -> Any:
         """A file at this position, in C where there is one: a pickle is read byte by byte."""
         whole = self.data.obj
@@ -55,13 +52,13 @@ class Stream:
 
     def read(self, count: int = -1) -> bytes:
         left = len(self.data) - self._position
-        return self.take(left if count < 0 else min(count, left)) if left > 0 else b""
+        return bytes(self.view(left if count < 0 else min(count, left))) if left > 0 else b""
 
     def readline(self) -> bytes:
         for reach in (2**8, 2**16, 2**24):
             end = self.data[self._position : self._position + reach].tobytes().find(b"\n")
             if end >= 0:
-                return self.take(end + 1)
+                return bytes(self.view(end + 1))
         raise EOFError("a line in it has no end")
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -71,6 +68,9 @@ class Stream:
             raise OSError("it points to before its own start")
         self._position = position
         return position
+
+    def seekable(self) -> bool:
+        return True
 
     def tell(self) -> int:
         return self._position

@@ -1,5 +1,6 @@
 """Tensors from what torch pickles for them. Every layout is checked against its storage."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,55 +9,52 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.formats.contents import over
+from pyhookext.checkpoints.errors import FormatError
+from pyhookext.checkpoints.formats.destination import over
 from pyhookext.checkpoints.placeholders import Placeholder
-from pyhookext.torch_internals.serialization import quantized_like
+from pyhookext.torch_internals.serialization import rebuild_quantized
 
-_STORAGE_DTYPES = {
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "Byte": torch.uint8,
-    "Untyped": torch.uint8,
-    "Bool": torch.bool,
-    "ComplexDouble": torch.complex128,
-    "ComplexFloat": torch.complex64,
-    "QInt8": torch.qint8,
-    "QUInt8": torch.quint8,
-    "QInt32": torch.qint32,
+_QUANTIZED_BITS = {
+    torch.qint32: 32,
+    torch.qint8: 8,
+    torch.quint8: 8,
+    torch.quint4x2: 4,
+    torch.quint2x4: 2,
 }
-_QUANTIZED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+# Every other storage class is named as its dtype is.
+_DTYPE_NAMES = {
+    "char": "int8",
+    "byte": "uint8",
+    "untyped": "uint8",
+    "complexfloat": "complex64",
+    "complexdouble": "complex128",
+}
 _SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
 
 
+@dataclasses.dataclass(eq=False)
 class Storage:
     """Not a tuple, so that a pickle cannot make one up."""
 
-    __slots__ = ("data", "dtype", "file_size")
-
-    def __init__(self, data: UntypedStorage, dtype: torch.dtype, file_size: int) -> None:
-        self.data, self.dtype, self.file_size = data, dtype, file_size
+    data: UntypedStorage
+    dtype: torch.dtype
+    most_bytes: int
 
     def part(self, offset: int, count: int) -> "Storage":
         """Torch before 0.4 saved storages that were views of others."""
         size = self.dtype.itemsize
         _check_layout(self, self.dtype, offset, (count,), (1,))
         if self.data.device.type == "meta":
-            return Storage(UntypedStorage(count * size, device="meta"), self.dtype, self.file_size)
+            return Storage(UntypedStorage(count * size, device="meta"), self.dtype, self.most_bytes)
         data: Any = self.data[offset * size : (offset + count) * size]
-        return Storage(data, self.dtype, self.file_size)
+        return Storage(data, self.dtype, self.most_bytes)
 
 
 def storage_dtype(storage_class: Placeholder) -> torch.dtype:
-    name = storage_class.type_name.rpartition(".")[2].removesuffix("Storage")
-    if name not in _STORAGE_DTYPES:
-        raise ValueError(f"it has a storage of the unknown kind {name!r}")
-    return _STORAGE_DTYPES[name]
+    name = storage_class.type_name.rpartition(".")[2].removesuffix("Storage").lower()
+    if not isinstance(dtype := vars(torch).get(_DTYPE_NAMES.get(name, name)), torch.dtype):
+        raise FormatError(f"It has tensors of the kind {name[:60]!r}, which this torch lacks.")
+    return dtype
 
 
 def check_shape(shape: Sequence[int]) -> None:
@@ -71,11 +69,10 @@ def _check_layout(
     for sizes in (shape, strides, (offset,)):
         check_shape(sizes)
     count = math.prod(shape)
-    limits.check(
-        count * dtype.itemsize, limits.expanded_bytes(storage.file_size), "bytes in a tensor"
-    )
+    limits.check(count * dtype.itemsize, storage.most_bytes, "bytes in a tensor")
+    bits = _QUANTIZED_BITS.get(dtype, 8 * dtype.itemsize)
     last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    if count and (last + 1) * dtype.itemsize > storage.data.nbytes():
+    if count and (last + 1) * bits > 8 * storage.data.nbytes():
         raise ValueError(f"a tensor of shape {tuple(shape)} reaches past the end of its data")
 
 
@@ -93,7 +90,7 @@ def strided(
     if not isinstance(storage, Storage):
         raise ValueError("a tensor has no storage")
     dtype = dtype or storage.dtype
-    if dtype in _QUANTIZED_AS:
+    if dtype in _QUANTIZED_BITS:
         raise ValueError("a quantized tensor has no scale")
     _check_layout(storage, dtype, offset, shape, strides)
     tensor = over(storage.data, dtype, offset, tuple(shape), tuple(strides))
@@ -103,10 +100,14 @@ def strided(
 
 
 def _quantized(
-    storage: Storage, offset: int, shape: Any, strides: Any, parameters: Any, *_: Any
-) -> Tensor:
-    integers = strided(storage, offset, shape, strides, _QUANTIZED_AS[storage.dtype])
-    return integers if integers.is_meta else quantized_like(integers, *parameters[1:])
+    storage: Storage, offset: int, shape: Any, strides: Any, scheme: Any, *_: Any
+) -> Any:
+    _check_layout(storage, storage.dtype, offset, shape, strides)
+    if storage.data.device.type == "meta":
+        return _without_data(torch.int32 if storage.dtype == torch.qint32 else torch.int8, shape)
+    if scheme[3:] and not len(scheme[1]) == len(scheme[2]) == shape[scheme[3]]:
+        raise ValueError("a quantized tensor has the wrong number of scales")
+    return rebuild_quantized(storage.data, storage.dtype, offset, shape, strides, scheme)
 
 
 def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> Tensor:

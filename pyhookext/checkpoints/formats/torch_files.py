@@ -5,7 +5,6 @@ import struct
 import sys
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,8 +15,8 @@ from torch import UntypedStorage
 from pyhookext.checkpoints import limits
 from pyhookext.checkpoints.errors import FormatError
 from pyhookext.checkpoints.formats import tensors
-from pyhookext.checkpoints.formats.contents import Contents, Destination
-from pyhookext.checkpoints.formats.plain import plain
+from pyhookext.checkpoints.formats.destination import Destination, RawCheckpoint
+from pyhookext.checkpoints.formats.plain import Simplifier
 from pyhookext.checkpoints.formats.streams import Stream
 from pyhookext.checkpoints.formats.unpickling import Unpickler
 from pyhookext.text import listed
@@ -31,7 +30,7 @@ class _Storages:
 
     def __init__(self, destination: Destination, file_size: int, byteorder: str = "little") -> None:
         self.made: dict[object, tensors.Storage] = {}
-        self._destination, self._file_size = destination, file_size
+        self._destination, self._most_bytes = destination, limits.expanded_bytes(file_size)
         self._swap = byteorder != sys.byteorder
         self._bytes = 0
 
@@ -44,10 +43,10 @@ class _Storages:
         if key not in self.made:
             self._destination.tags.add(tag)
             self._bytes += abs(count) * dtype.itemsize
-            limits.check(self._bytes, limits.expanded_bytes(self._file_size), "bytes of tensors")
+            limits.check(self._bytes, self._most_bytes, "bytes of tensors")
             data = self._make(dtype, tag, count * dtype.itemsize, fetch)
-            self.made[key] = tensors.Storage(data, dtype, self._file_size)
-        return tensors.Storage(self.made[key].data, dtype, self._file_size)
+            self.made[key] = tensors.Storage(data, dtype, self._most_bytes)
+        return tensors.Storage(self.made[key].data, dtype, self._most_bytes)
 
     def _make(
         self, dtype: torch.dtype, tag: str, size: int, fetch: Callable[[], memoryview]
@@ -65,10 +64,11 @@ class _Storages:
         return self._destination.storage(data, tag, 16 if dtype == torch.uint8 else dtype.itemsize)
 
 
-def read_zip(data: memoryview, destination: Destination) -> Contents:
+def read_zip(data: memoryview, destination: Destination) -> RawCheckpoint:
     limits.check(_zip_entries(data), limits.TENSORS_IN_A_FILE, "entries in an archive")
     file: Any = Stream(data)
-    entries = {entry.filename: entry for entry in zipfile.ZipFile(file).infolist()}
+    archive = zipfile.ZipFile(file)
+    entries = {entry.filename: entry for entry in archive.infolist()}
     inflated = sum(entry.file_size for entry in entries.values())
     limits.check(inflated, limits.expanded_bytes(len(data)), "bytes once unpacked")
     pickles = [name for name in entries if name.rpartition("/")[2] == "data.pkl"]
@@ -85,7 +85,7 @@ def read_zip(data: memoryview, destination: Destination) -> Contents:
     folder = min(pickles, key=len).removesuffix("data.pkl")
 
     def record(name: str) -> memoryview:
-        return _zip_record(data, entries[folder + name])
+        return _zip_record(data, archive, entries[folder + name])
 
     byteorder = bytes(record("byteorder")).decode() if f"{folder}byteorder" in entries else "little"
     if byteorder not in ("little", "big"):
@@ -105,7 +105,7 @@ def read_zip(data: memoryview, destination: Destination) -> Contents:
 
     root = Unpickler(Stream(memoryview(record("data.pkl").tobytes())), resolve).load()
     kind = "torchscript-zip" if f"{folder}constants.pkl" in entries else "zip"
-    return Contents(kind, plain(root, destination, len(data)))
+    return RawCheckpoint(kind, Simplifier(destination, len(data))(root))
 
 
 def _zip_entries(data: memoryview) -> int:
@@ -119,24 +119,23 @@ def _zip_entries(data: memoryview) -> int:
     )
 
 
-def _zip_record(data: memoryview, entry: zipfile.ZipInfo) -> memoryview:
+def _zip_record(data: memoryview, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> memoryview:
+    """A view of the file, unless another tool has compressed it."""
+    if entry.flag_bits & 1:
+        raise FormatError("It is a zip archive with a password. Unpack it first.")
+    if entry.compress_type != zipfile.ZIP_STORED:
+        with archive.open(entry) as file:
+            return memoryview(bytearray(file.read(entry.file_size)))
     stream = Stream(data)
     stream.seek(entry.header_offset)
     signature, name_length, extra_length = stream.unpack("<4s22xHH")
     if signature != b"PK\x03\x04":
         raise ValueError(f"the entry {entry.filename!r} is not where the directory says")
     stream.view(name_length + extra_length)
-    stored = stream.view(entry.compress_size)
-    if entry.compress_type == zipfile.ZIP_STORED:
-        return stored
-    if entry.compress_type != zipfile.ZIP_DEFLATED:
-        raise ValueError(
-            f"the entry {entry.filename!r} is compressed in a way that torch's are not"
-        )
-    return memoryview(bytearray(zlib.decompressobj(-15).decompress(stored, entry.file_size + 1)))
+    return stream.view(entry.compress_size)
 
 
-def read_pickle(data: memoryview, destination: Destination) -> Contents:
+def read_pickle(data: memoryview, destination: Destination) -> RawCheckpoint:
     """Torch's format before 1.6, which is a row of pickles; or what `pickle.dump` wrote."""
 
     def embedded(inner: bytes) -> Any:
@@ -147,9 +146,9 @@ def read_pickle(data: memoryview, destination: Destination) -> Contents:
 
     stream = Stream(data)
     first = Unpickler(stream, embedded=embedded).load()
-    if type(first) is int and first == _LEGACY_MAGIC:
-        return Contents("legacy", plain(_legacy(stream, destination), destination, len(data)))
-    return Contents("pickle", plain(first, destination, len(data)))
+    is_legacy = type(first) is int and first == _LEGACY_MAGIC
+    root = Simplifier(destination, len(data))(_legacy(stream, destination) if is_legacy else first)
+    return RawCheckpoint("legacy" if is_legacy else "pickle", root)
 
 
 def _legacy(stream: Stream, destination: Destination) -> Any:
@@ -182,7 +181,7 @@ def _legacy(stream: Stream, destination: Destination) -> Any:
     return unpickle(_Storages(destination, size)) if destination.wants_data else root
 
 
-def read_tar(data: memoryview, destination: Destination) -> Contents:
+def read_tar(data: memoryview, destination: Destination) -> RawCheckpoint:
     """The format of torch before 0.1.10."""
     file: Any = Stream(data)
     with tarfile.open(fileobj=file, mode="r:") as archive:
@@ -223,4 +222,4 @@ def read_tar(data: memoryview, destination: Destination) -> Contents:
         return saved_id[0] if isinstance(saved_id, tuple) else objects[int(saved_id)]
 
     root = Unpickler(member("pickle"), resolve).load()
-    return Contents("tar", plain(root, destination, len(data)))
+    return RawCheckpoint("tar", Simplifier(destination, len(data))(root))

@@ -7,7 +7,6 @@ length or memo index asks for, and lets a pickle set attributes on anything.
 """
 
 import pickle
-import re
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
@@ -17,18 +16,14 @@ import torch
 from torch import Tensor
 
 from pyhookext.checkpoints import limits
+from pyhookext.checkpoints.errors import FormatError
 from pyhookext.checkpoints.formats import tensors
-from pyhookext.checkpoints.formats.contents import MARK
+from pyhookext.checkpoints.formats.destination import MARK
 from pyhookext.checkpoints.formats.streams import Stream
 from pyhookext.checkpoints.placeholders import Placeholder
 from pyhookext.torch_internals.serialization import METADATA
 
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-# The end of a storage's id: TUPLE, a memo entry, BINPERSID.
-_STORAGE_ID = re.compile(rb"t(?:\x94|q.|r...\0)Q", re.DOTALL)
-_LOOK_AHEAD_AFTER = 4000
-_LOOK_AHEAD_BYTES = 2**26
-_PARTS_IN_A_KEY = 1000
 
 
 def _key(key: Any) -> Any:
@@ -38,7 +33,7 @@ def _key(key: Any) -> Any:
         for part in parts:
             if isinstance(part, tuple):
                 parts += part
-                limits.check(len(parts), _PARTS_IN_A_KEY, "parts in a key")
+                limits.check(len(parts), limits.PARTS_IN_A_KEY, "parts in a key")
     return key
 
 
@@ -51,10 +46,8 @@ def _bytes(text: str | bytes = b"", *_: Any) -> bytes:
 
 
 def _reconstruct(kind: Placeholder, base: Any, value: Any) -> Placeholder:
-    instance = Placeholder(kind.type_name, ())
-    instance.entries = value if isinstance(value, dict) else {}
-    instance.members = value if isinstance(value, list) else []
-    return instance
+    entries, members = (value if isinstance(value, each) else each() for each in (dict, list))
+    return Placeholder(kind.type_name, (), None, entries, members)  # type: ignore[arg-type]
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
@@ -91,8 +84,7 @@ class Unpickler(pickle._Unpickler):
         self._file = stream.quick()
         # Python 2 kept NumPy's bytes in strings, which only latin1 gives back unchanged.
         super().__init__(self._file, encoding="latin1")
-        self._stream, self._start = stream, stream.tell()
-        self._resolve, self._embedded = resolve, embedded
+        self._stream, self._resolve, self._embedded = stream, resolve, embedded
         self._ids = self._named_tensors = self._copied = 0
 
     def load(self) -> Any:
@@ -113,12 +105,8 @@ class Unpickler(pickle._Unpickler):
 
     def persistent_load(self, saved_id: Any) -> Any:
         if self._resolve is None:
-            raise ValueError("it refers to data that is kept outside it")
+            raise FormatError("Its tensors are kept outside it. Pass the archive that it is from.")
         self._ids += 1
-        if self._ids == _LOOK_AHEAD_AFTER:
-            # Reaching the limit one tensor at a time would take many seconds.
-            ahead = self._stream.data[self._start : self._start + _LOOK_AHEAD_BYTES]
-            limits.check(len(_STORAGE_ID.findall(ahead)), limits.TENSORS_IN_A_FILE, "tensors")
         limits.check(self._ids, limits.TENSORS_IN_A_FILE, "tensors")
         return self._resolve(saved_id)
 
@@ -204,23 +192,16 @@ class Unpickler(pickle._Unpickler):
     def load_bytearray8(self) -> None:
         self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
 
-    def load_readonly_buffer(self) -> None:
-        """Only an out-of-band buffer is ever marked so, and a file has none."""
-
-    dispatch.update(
-        {
-            pickle.REDUCE[0]: load_reduce,
-            pickle.NEWOBJ[0]: load_reduce,
-            pickle.NEWOBJ_EX[0]: load_newobj_ex,
-            pickle.BUILD[0]: load_build,
-            pickle.SETITEM[0]: load_setitem,
-            pickle.SETITEMS[0]: load_setitems,
-            pickle.DICT[0]: load_dict,
-            pickle.APPEND[0]: load_append,
-            pickle.APPENDS[0]: load_appends,
-            pickle.ADDITEMS[0]: load_additems,
-            pickle.FROZENSET[0]: load_frozenset,
-            pickle.BYTEARRAY8[0]: load_bytearray8,
-            pickle.READONLY_BUFFER[0]: load_readonly_buffer,
-        }
-    )
+    dispatch[pickle.REDUCE[0]] = dispatch[pickle.NEWOBJ[0]] = load_reduce
+    dispatch[pickle.NEWOBJ_EX[0]] = load_newobj_ex
+    dispatch[pickle.BUILD[0]] = load_build
+    dispatch[pickle.SETITEM[0]] = load_setitem
+    dispatch[pickle.SETITEMS[0]] = load_setitems
+    dispatch[pickle.DICT[0]] = load_dict
+    dispatch[pickle.APPEND[0]] = load_append
+    dispatch[pickle.APPENDS[0]] = load_appends
+    dispatch[pickle.ADDITEMS[0]] = load_additems
+    dispatch[pickle.FROZENSET[0]] = load_frozenset
+    dispatch[pickle.BYTEARRAY8[0]] = load_bytearray8
+    # Only an out-of-band buffer is ever marked so, and a file has none.
+    dispatch[pickle.READONLY_BUFFER[0]] = lambda self: None

@@ -1,21 +1,15 @@
 """One file, known by its content and never by its name."""
 
 import codecs
-import contextlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
-from pyhookext.checkpoints.errors import FormatError
-from pyhookext.checkpoints.formats.contents import Contents, Destination
+from pyhookext.checkpoints.errors import FormatError, parsing
+from pyhookext.checkpoints.formats.destination import Destination, RawCheckpoint
 from pyhookext.checkpoints.formats.safetensors_files import read_safetensors
 from pyhookext.checkpoints.formats.streams import map_file
 from pyhookext.checkpoints.formats.torch_files import read_pickle, read_tar, read_zip
-from pyhookext.errors import Error
 from pyhookext.files import file_errors
-from pyhookext.text import printable
 
 _AGAIN = "Download or copy it again."
 _UNPACK = "Unpack it first."
@@ -48,14 +42,16 @@ _OTHER_THINGS = (
 _PICKLE = rb"\x80[\x02-\x05]|L119547037146038801333356L|\(dp\d|\}q|c[\w.]+\n\w+\n[pq]"
 
 
-def read_file(path: Path, destination: Destination) -> Contents:
+def read_file(path: Path, destination: Destination) -> RawCheckpoint:
     with file_errors("read", path):
         data = map_file(path, for_tensors=destination.wants_data)
-    with blaming(path):
+    with parsing(path):
         return read_bytes(data, destination, path)
 
 
-def read_bytes(data: memoryview, destination: Destination, path: Path | None = None) -> Contents:
+def read_bytes(
+    data: memoryview, destination: Destination, path: Path | None = None
+) -> RawCheckpoint:
     head = data[:512].tobytes()
     # First, since the length that it starts with can look like anything else.
     if head[5:9] == b"\0\0\0{" or head[8:10] == b'{"':
@@ -74,30 +70,3 @@ def read_bytes(data: memoryview, destination: Destination, path: Path | None = N
         f"Expected a torch or safetensors file, but found {len(data):,} bytes that begin with "
         f"{head[:48]!r}. Check that this is the right file, and that it is not cut off or damaged."
     )
-
-
-@contextlib.contextmanager
-def blaming(name: object) -> Iterator[None]:
-    """Say which file an error is about. Damage can make a parser fail in any way at all."""
-    try:
-        yield
-    except FormatError as error:
-        raise FormatError(printable(f"Cannot read {name}. {error}")) from error.__cause__
-    except (Error, torch.OutOfMemoryError):
-        raise
-    except RecursionError:
-        raise FormatError(
-            printable(
-                f"Cannot read {name}. Its nesting is past the limit, so it is damaged. {_AGAIN}"
-            )
-        ) from None
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise
-        plainly = isinstance(error, EOFError | ValueError) and str(error)
-        reason = (plainly or f"{type(error).__name__}: {error}")[:200]
-        cut_off = isinstance(error, EOFError) or "incomplete" in reason.lower()
-        state = "cut off (truncated) or damaged" if cut_off else "damaged or cut off"
-        raise FormatError(
-            printable(f"Cannot read {name}. The file is {state}: {reason}. {_AGAIN}")
-        ) from error

@@ -1,6 +1,5 @@
 """Editing dotted keys, always by whole segments."""
 
-import itertools
 import re
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping
@@ -61,15 +60,9 @@ def without_wrappers(keys: Collection[str], real: Collection[str] = ()) -> dict[
     DataParallel holds nothing but its `module`. So one that has siblings is a real child, as are
     the paths in `real`.
     """
-    paths: set[str] = set()
-    has_others = {parent(key) for key in keys}
-    for start in list(has_others):
-        for path in itertools.chain([start], ancestors(start)):
-            if not path or path in paths:
-                break
-            paths.add(path)
-            if leaf(path) != MODULE:
-                has_others.add(parent(path))
+    owners = {parent(key) for key in keys}
+    paths = {path for owner in owners for path in (owner, *ancestors(owner)) if path}
+    has_others = owners | {parent(path) for path in paths if leaf(path) != MODULE}
     names = {"": ""}
     for path in sorted(paths, key=len):
         above, _, segment = path.rpartition(".")

@@ -3,14 +3,16 @@
 import functools
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyhookext.checkpoints.errors import MismatchError
-from pyhookext.checkpoints.keys import (
+from pyhookext.checkpoints.matching import editing, libraries
+from pyhookext.checkpoints.matching.candidates import Candidates, Key, Weights, together
+from pyhookext.checkpoints.matching.keys import (
     ancestors,
     below,
     canonical,
@@ -19,113 +21,95 @@ from pyhookext.checkpoints.keys import (
     moved_modules,
     parent,
     visible,
-    without_wrappers,
 )
-from pyhookext.checkpoints.matching import Match, Rename, match, shapes_agree
+from pyhookext.checkpoints.matching.pairing import Pairing, shapes_agree
+from pyhookext.checkpoints.matching.target import Target
 from pyhookext.checkpoints.placeholders import Placeholder, kind_of
 from pyhookext.checkpoints.sharing import identity, is_plain, ties
-from pyhookext.checkpoints.weights import Key, Survey, Weights, together
 from pyhookext.text import counted, listed
-from pyhookext.torch_internals.serialization import (
-    EXTRA_STATE,
-    METADATA,
-    adapts_on_load,
-    counts_batches,
-)
-from pyhookext.wrappers import join, unwrap, wrapped_attribute
+from pyhookext.torch_internals.serialization import EXTRA_STATE, METADATA, counts_batches
+from pyhookext.wrappers import join
 
 _MOST_CANDIDATES = 16
 _FLAT_SHARD = re.compile(r"(?<![^.])_?flat_param(_\d+)?$")
 _ADAPTER = re.compile(r"(?<![^.])(lora[_.]|ia3_l|hada_w|lokr_w|prompt_embeddings)")
 
 
-class Target:
-    """A model, as a place to load into."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.state: dict[str, Any] = model.state_dict(keep_vars=True)
-        self.modules = dict(model.named_modules(remove_duplicate=False))
-        self.adapting = {visible(path) for path, m in self.modules.items() if adapts_on_load(m)}
-
-    def may_adapt(self, key: str) -> bool:
-        """Whether the model's own load code has a say about `key`."""
-        return bool(self.adapting) and not self.adapting.isdisjoint(ancestors(key))
-
-    def keys_for(self, weights: Weights) -> dict[str, Any]:
-        if weights.origin != "torchscript":
-            return self.state
-        # TorchScript does not tell weights from a module's other tensors.
-        names = set(map(leaf, weights.state))
-        loose = (
-            join(visible(path), name)
-            for path, module in self.modules.items()
-            for name in (() if wrapped_attribute(module) else names)
-            if not hasattr(type(module), name) and isinstance(getattr(module, name, None), Tensor)
-        )
-        return {**dict.fromkeys(loose), **self.state}
-
-
-def choose(survey: Survey, key: Key, target: Target, rename: Rename) -> tuple[Weights, Match]:
-    """The set of weights that fits the model best; of equals, the likeliest."""
-    options = survey.weights[:_MOST_CANDIDATES] if key is None else [survey.choose(key)]
+def _best_fits(
+    candidates: Candidates, key: Key, target: Target, rename: editing.Rename
+) -> dict[Weights, Pairing]:
+    """The weights whose keys fit the model best, the likeliest first among them."""
+    options = candidates.weights[:_MOST_CANDIDATES] if key is None else [candidates.choose(key)]
     families: dict[object, list[Weights]] = {}
     for each in options:
         if each.steps:
             families.setdefault(each.steps[:-1], []).append(each)
     combined = [together(family) for family in families.values() if family[1:]]
-    matches = {each: match(each, target.keys_for(each), rename) for each in options + combined}
-    if len(matches) == 1:
-        return options[0], matches[options[0]]
-
-    def fit(weights: Weights) -> tuple[int, int]:
-        pairs = matches[weights].pairs.items()
-        return len(pairs), sum(
-            shapes_agree(weights.state[k], target.state.get(n)) for k, n in pairs
-        )
-
-    def tensors(weights: Weights) -> dict[str, object]:
-        return {name: identity(weights.state[k]) for k, name in matches[weights].pairs.items()}
-
-    fits = {each: fit(each) for each in matches}
-    best = max(matches, key=fits.__getitem__)
-    if best in options and matches[best].pairs:
-        equals = [each for each in options if (fits[each], each.rank) == (fits[best], best.rank)]
-        if any(tensors(each) != tensors(best) for each in equals[1:]):
-            raise MismatchError(
-                f"Expected one set of weights to fit, but {listed([each.key for each in equals])} "
-                f"fit equally. Choose one with key={best.key!r}."
-            )
-    return best, matches[best]
+    fits = {
+        each: Pairing(each.state, editing.renamed(each, rename), target.keys_for(each))
+        for each in options + combined
+    }
+    # Shapes come last, or a resized head would let another network take the model's place.
+    scores = {
+        each: (-len(fit.pairs), each in combined, each.preference) for each, fit in fits.items()
+    }
+    best = {each: fit for each, fit in fits.items() if scores[each] == min(scores.values())}
+    if len(best) > 1:
+        best = {
+            each: fit for each, fit in best.items() if fit.has_a_fitting_layer(fit.pairs)
+        } or best
+    return best
 
 
 class Plan:
     """The state dict to hand to the model, and what is wrong with it."""
 
-    def __init__(self, weights: Weights, found: Match, target: Target) -> None:
-        self.weights, self.target, self.match = weights, target, found
-        self.notes: list[str] = []
-        self.unexpected = _left_over(found.names, found.pairs)
+    def __init__(
+        self,
+        candidates: Candidates,
+        key: Key,
+        target: Target,
+        rename: editing.Rename,
+        transform: editing.Transform | None = None,
+    ) -> None:
+        self.target = target
+        best = _best_fits(candidates, key, target, rename)
+        self.weights, fit = next(iter(best.items()))
+        self.other_keys = [each.key for each in candidates.alternatives(self.weights)]
+        has_rivals = len(best) > 1 and len({frozenset(_tensors(x)) for x in best.values()}) > 1
+        self.notes = editing.unused(self.weights, rename, fit.names)
+        self.dropped = [key for key in fit.state if key not in fit.names]
+        if transform is not None:
+            names = fit.names if rename is not None else self.weights.names
+            fit = Pairing(
+                *editing.transformed(fit.state, names, transform, self.dropped), fit.target
+            )
+        self.pairing = fit = libraries.converted(fit, target.model, self.notes)
+        if has_rivals and fit.pairs:
+            raise MismatchError(
+                f"Expected one set of weights to fit, but {listed([each.key for each in best])} "
+                f"fit equally. Choose one with key={self.weights.key!r}."
+            )
+        self.unexpected = [key for key in fit.names if key not in fit.pairs]
         self._refuse_other_kinds()
-        found.refuse_ambiguity()
-        self.pairs = found.pairs
-        if weights.origin == "torchscript":
-            self.pairs = {key: name for key, name in found.pairs.items() if name in target.state}
-        self.values = {name: weights.state[key] for key, name in self.pairs.items()}
-        self._excuse()
+        fit.refuse_ambiguity()
+        self.pairs = {key: name for key, name in fit.pairs.items() if name in target.state}
+        self.values = {name: fit.state[key] for key, name in self.pairs.items()}
         self._tie()
-        absent = _left_over(target.state, self.values)
-        self.optional = {key for key in absent if self._is_optional(key)}
-        self.missing = [key for key in absent if key not in self.optional]
+        absent = [key for key in target.state if key not in self.values]
+        self.optional = {key for key in absent if self._is_old_batch_counter(key)}
+        ignored = libraries.ignorable(target, absent, self.unexpected)
+        self.missing = [key for key in absent if key not in self.optional and key not in ignored]
+        self.unexpected = [key for key in self.unexpected if key not in ignored]
         self.misfits: dict[str, str] = {}
         self._compare()
-        self._take_notes()
+        self._take_notes(ignored)
 
     def state_dict(self, leftovers: Iterable[str]) -> "OrderedDict[str, Any]":
         """The matched values, and the given unexpected keys where the model would look for them."""
         state = OrderedDict(self.values)
         for key in leftovers:
-            state.setdefault(self.spelled(key), self.weights.state[key])
+            state.setdefault(self.spelled(key), self.pairing.state[key])
         if self.weights.metadata is not None:
             paths = ((path, self._metadata.get(visible(path))) for path in self.target.modules)
             vars(state)[METADATA] = {path: dict(each) for path, each in paths if each is not None}
@@ -136,17 +120,16 @@ class Plan:
         for path in ancestors(key):
             if path in self._moves:
                 return join(self._moves[path], below(key, path))
-        name = self.match.names[key]
-        return name if self.pairs else join(self._root, self._bare[name])
+        name = self.pairing.names[key]
+        return name if self.pairs else join(self.target.root, self.pairing.bare[name])
 
-    def parameter_named(self, name: str) -> object:
-        """The model's tensor for a key of the checkpoint, or None."""
-        key = self.pairs.get(name) or self._by_form.get(canonical(name))
-        return self.target.state[key] if key else None
+    def paired_key(self, name: str) -> str | None:
+        """The checkpoint's key for a parameter's name, which may be spelled with other wrappers."""
+        return name if name in self.pairs else self._by_form.get(canonical(name))
 
     @functools.cached_property
     def _by_form(self) -> dict[str, str]:
-        return {canonical(key): name for key, name in self.pairs.items()}
+        return {canonical(key): key for key in self.pairs}
 
     @functools.cached_property
     def _moves(self) -> dict[str, str]:
@@ -157,24 +140,28 @@ class Plan:
         metadata = self.weights.metadata
         return moved_metadata(metadata, self._moves) if metadata else {}
 
-    @functools.cached_property
-    def _bare(self) -> dict[str, str]:
-        return without_wrappers(self.match.names.values())
-
-    @functools.cached_property
-    def _root(self) -> str:
-        inner = unwrap(self.target.model)
-        return visible(next(path for path, each in self.target.modules.items() if each is inner))
-
-    @functools.cached_property
-    def _batch_counters(self) -> set[str]:
-        return {visible(path) for path, each in self.target.modules.items() if counts_batches(each)}
-
-    def _is_optional(self, key: str) -> bool:
-        if leaf(key) != "num_batches_tracked" or parent(key) not in self._batch_counters:
+    def _is_old_batch_counter(self, key: str) -> bool:
+        if leaf(key) != "num_batches_tracked" or not counts_batches(self.target.owner(key)):
             return False
         version = self._metadata.get(parent(key), {}).get("version")
         return not isinstance(version, int) or version < 2
+
+    def advice(self, missing: Sequence[str]) -> str:
+        """`strict=False` is advised only where the user means the keys to be missing."""
+        if self.misfits:
+            first = next(iter(self.misfits))
+            return (
+                f"Adapt a tensor with transform=, or leave it out with rename={{{first!r}: None}}."
+            )
+        if not self.pairs:
+            return "Check that it is this model's checkpoint, or pass rename={'old': 'new'}."
+        if not missing:
+            return "Pass strict=False to leave the unexpected keys out."
+        if not self.unexpected and len(missing) <= len(self.dropped):
+            return "If those are the keys that you dropped, pass strict=False."
+        if not self.unexpected and libraries.is_whole_adapter(self.target.model, self.values):
+            return "It is an adapter. Once the model has its base weights, pass strict=False."
+        return "Pass rename= or transform= for keys that have changed, or find the missing weights."
 
     def _refuse_other_kinds(self) -> None:
         if shards := [key for key in self.unexpected if _FLAT_SHARD.search(key)]:
@@ -184,22 +171,14 @@ class Plan:
                 "hx.save_checkpoint, FULL_STATE_DICT or torch.distributed.checkpoint."
             )
         adapters = [key for key in self.unexpected if _ADAPTER.search(key)]
-        mostly_adapters = 2 * len(adapters) >= len(self.match.names) > 0
-        without_base = 2 * len(self.match.pairs) < len(self.target.state)
+        mostly_adapters = 2 * len(adapters) >= len(self.pairing.names) > 0
+        without_base = 2 * len(self.pairing.pairs) < len(self.target.state)
         if mostly_adapters and without_base and not any(map(_ADAPTER.search, self.target.state)):
             raise MismatchError(
                 "Expected a model's weights, but found only an adapter (LoRA or the like): "
                 f"{listed(adapters, 3)}. Load the base model's checkpoint first, then the adapter "
                 "with peft.PeftModel.from_pretrained."
             )
-
-    def _excuse(self) -> None:
-        """Transformers' models name the keys that their older checkpoints have in excess."""
-        patterns = getattr(unwrap(self.target.model), "_keys_to_ignore_on_load_unexpected", None)
-        excused = {k: None for k in self.unexpected for p in patterns or () if re.search(p, k)}
-        if excused:
-            self.unexpected = [key for key in self.unexpected if key not in excused]
-            self.notes.append(f"Ignored, as the model asks: {listed(excused, 3)}.")
 
     def _tie(self) -> None:
         """A tied weight that the file has once counts for all its names."""
@@ -229,13 +208,14 @@ class Plan:
         for (old, new), count in casts.items():
             self.notes.append(f"Cast {counted(count, 'tensor')} from {old} to {new}.")
 
-    def _take_notes(self) -> None:
-        if self.match.removed:
-            self.notes.append(f"Removed the prefix {self.match.removed + '.'!r}.")
-        if self.match.added:
-            self.notes.append(f"Added the prefix {self.match.added + '.'!r}.")
-        if dropped := _left_over(self.weights.state, self.match.names):
-            self.notes.append(f"Dropped by rename: {listed(dropped, 3)}.")
+    def _take_notes(self, ignored: Iterable[str]) -> None:
+        for verb, prefix in ("Removed", self.pairing.removed), ("Added", self.pairing.added):
+            if prefix:
+                self.notes.append(f"{verb} the prefix {prefix + '.'!r}.")
+        if self.dropped:
+            self.notes.append(f"Dropped by rename or transform: {listed(self.dropped, 3)}.")
+        if ignored:
+            self.notes.append(f"Ignored, as the model asks: {listed(list(ignored), 3)}.")
         if self.optional:
             self.notes.append("The checkpoint has no num_batches_tracked, as old ones do not.")
         if self.weights.origin != "dict" and any(leaf(key) == EXTRA_STATE for key in self.missing):
@@ -245,8 +225,9 @@ class Plan:
             )
 
 
-def _left_over(keys: Collection[str], subset: Collection[str]) -> list[str]:
-    return [key for key in keys if key not in subset] if len(subset) < len(keys) else []
+def _tensors(fit: Pairing) -> Iterable[tuple[str, object]]:
+    """Equal for one state dict that a file holds under two keys."""
+    return ((fit.pairs.get(key, key), identity(fit.state[key])) for key in fit.pairs or fit.names)
 
 
 def _differ(a: Any, b: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What a reader is asked for, and what it gives back."""
+"""Where a reader puts the tensors, and what it gives back."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ def check_mark(mark: object) -> None:
 
 
 @dataclasses.dataclass
-class Contents:
+class RawCheckpoint:
     format: str
     root: Any
     # What a format keeps apart from its tensors.

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.keys import MODULE
+from pyhookext.checkpoints.matching.keys import MODULE
 from pyhookext.checkpoints.placeholders import Placeholder, attributes
 from pyhookext.torch_internals.serialization import (
     BUFFERS,
@@ -22,9 +22,9 @@ def is_scripted(value: object) -> bool:
 
 
 def is_module(value: object) -> bool:
-    if not isinstance(value, Placeholder):
-        return False
-    return MODULES in attributes(value) or is_scripted(value) or _is_compiled(value)
+    return isinstance(value, Placeholder) and (
+        MODULES in attributes(value) or is_scripted(value) or _is_compiled(value)
+    )
 
 
 def _is_compiled(value: Placeholder) -> bool:

@@ -10,11 +10,13 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from pyhookext.checkpoints import limits
-from pyhookext.checkpoints.errors import ChoiceError, FormatError
-from pyhookext.checkpoints.formats.contents import MARK, check_mark
-from pyhookext.checkpoints.keys import below, leaf, renamed_state, without_wrappers
-from pyhookext.checkpoints.modules import Flattener, is_module, is_scripted
+from pyhookext.checkpoints.errors import ChoiceError, FormatError, parsing
+from pyhookext.checkpoints.formats.destination import MARK, Destination, RawCheckpoint, check_mark
+from pyhookext.checkpoints.formats.sources import Source, read_source, source_name
+from pyhookext.checkpoints.matching.keys import MODULE, below, leaf, renamed_state, without_wrappers
+from pyhookext.checkpoints.matching.modules import Flattener, is_module, is_scripted
 from pyhookext.checkpoints.placeholders import Placeholder, attributes, kind_of
+from pyhookext.devices.containers import items
 from pyhookext.errors import InvalidTypeError, type_name
 from pyhookext.text import listed
 from pyhookext.torch_internals.serialization import EXTRA_STATE, METADATA
@@ -29,7 +31,7 @@ _AVERAGE_WORDS = {"ema", "swa", "avg", "average", "averaged", "shadow"}
 _CONTAINERS = (Mapping, list, tuple, Placeholder)
 
 
-class Rank(NamedTuple):
+class Preference(NamedTuple):
     """The lowest is the default."""
 
     foreign: bool
@@ -49,6 +51,7 @@ class Weights:
     real_children: Collection[str] = ()
     # What `save_checkpoint` noted.
     mark: dict[str, Any] | None = None
+    keep_wrappers: bool = False
 
     @property
     def key(self) -> str:
@@ -57,14 +60,13 @@ class Weights:
     @functools.cached_property
     def names(self) -> dict[str, str]:
         """Each key without wrapper segments."""
-        if self.mark is not None:
+        if self.mark is not None or self.keep_wrappers:
             return {key: key for key in self.state}
         return without_wrappers(self.state, self.real_children)
 
     @functools.cached_property
-    def rank(self) -> Rank:
-        words = set(re.findall(r"[a-z]+", self.key.lower()))
-        usual = bool(words) and words <= _USUAL_WORDS | _AVERAGE_WORDS
+    def preference(self) -> Preference:
+        usual = names_a_model(self.key)
         named_like_weights = any(
             ("." in key or key in ("weight", "bias")) and isinstance(value, Tensor) and value.dim()
             for key, value in self.state.items()
@@ -72,9 +74,18 @@ class Weights:
         doubtful = not (usual or named_like_weights or self.origin != "dict" or self.mark)
         # Whatever extras `save_checkpoint` was given, this is the model that it saved.
         ours = self.mark is not None and self.steps == ("model",)
-        return Rank(
-            not ours, doubtful, bool(words & _AVERAGE_WORDS), bool(self.steps) and not usual
+        averaged = bool(_words(self.key) & _AVERAGE_WORDS)
+        return Preference(not ours, doubtful, averaged, bool(self.steps) and not usual)
+
+    def assumed_wrappers(self) -> list[str]:
+        """Where a `module` was dropped that no fact shows to be a wrapper."""
+        changed = (
+            (key.split("."), name.split(".")) for key, name in self.names.items() if key != name
         )
+        guessed = (old for old, new in changed if old.count(MODULE) > new.count(MODULE))
+        # Of several in one key, the innermost is the likeliest to be real.
+        paths = (".".join(old[: len(old) - old[::-1].index(MODULE)]) for old in guessed)
+        return list(dict.fromkeys(paths)) if self.origin != "module" else []
 
     def part(self, prefix: str) -> "Weights | None":
         """The weights under a prefix, without it."""
@@ -82,33 +93,48 @@ class Weights:
         if not inside:
             return None
         state = renamed_state(self.state, self.metadata, inside)
-        return Weights((*self.steps, prefix), state, vars(state).get(METADATA), self.origin)
+        steps, metadata = (*self.steps, prefix), vars(state).get(METADATA)
+        return Weights(steps, state, metadata, self.origin, keep_wrappers=self.keep_wrappers)
 
 
 def key_text(steps: Steps) -> str:
     return ".".join(str(step) if isinstance(step, str | int) else "?" for step in steps)
 
 
-def branches(node: Any) -> Mapping[Any, Any]:
-    if isinstance(node, Placeholder):
-        return attributes(node)
-    if isinstance(node, list | tuple):
-        return dict(enumerate(node))
-    return node if isinstance(node, Mapping) else {}
+def names_a_model(key: str) -> bool:
+    return set() < _words(key) <= _USUAL_WORDS | _AVERAGE_WORDS
 
 
-class Survey:
-    """The sets of weights in a file, the likeliest first, and its optimizers' states."""
+def _words(key: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", key.lower()))
 
-    def __init__(self, root: Any) -> None:
-        self.root = root
+
+def _branches(node: Any) -> dict[Any, Any]:
+    return attributes(node) if isinstance(node, Placeholder) else dict(items(node))
+
+
+class Candidates:
+    """The sets of weights in a checkpoint, the likeliest first, and its optimizers' states."""
+
+    def __init__(self, raw: RawCheckpoint, name: str, keep_wrappers: bool = False) -> None:
+        self.raw = raw
         self.optimizers: dict[Steps, Mapping[str, Any]] = {}
-        self._flattener = Flattener()
-        self._sharded = False
-        found = self._search()
-        if not found:
-            raise FormatError(self._nothing_found())
-        self.weights = sorted(found, key=lambda each: (each.rank, -len(each.state)))
+        self._flattener, self._sharded = Flattener(), False
+        with parsing(name):
+            found = self._search(keep_wrappers)
+            if not found:
+                raise FormatError(self._nothing_found())
+        self.weights = sorted(found, key=lambda each: (each.preference, -len(each.state)))
+        # Whether `save_checkpoint` wrote it, with extras.
+        self.is_ours = not self.weights[0].preference.foreign
+
+    @classmethod
+    def read(cls, source: Source, to: Destination, keep_wrappers: bool = False) -> "Candidates":
+        return cls(read_source(source, to), source_name(source), keep_wrappers)
+
+    @classmethod
+    def of_dict(cls, state: Mapping[str, Any]) -> "Candidates":
+        return cls(RawCheckpoint("dict", state), "the state dict")
 
     def choose(self, key: Key) -> Weights:
         if key is None:
@@ -132,33 +158,40 @@ class Survey:
 
     def alternatives(self, chosen: Weights) -> list[Weights]:
         others = (each for each in self.weights if each is not chosen)
-        return [each for each in others if chosen.rank.doubtful or not each.rank.doubtful]
+        return [
+            each for each in others if chosen.preference.doubtful or not each.preference.doubtful
+        ]
 
     def rest(self, *taken: Weights | Steps) -> dict[Any, Any]:
-        """The file's contents without the given weights and places."""
-        if is_module(self.root):
-            return {}
-        places: dict[Any, Any] = {}
+        """What the checkpoint holds besides the given weights and places."""
+        # For each place, the keys to leave out of it, or None for all of it.
+        gone: dict[Steps, Collection[str] | None] = {}
         for each in taken:
-            if not isinstance(each, Weights):
-                leaves = [each]
-            elif each.origin == "dict":
-                leaves = [(*each.steps, key) for key in each.state]
+            if isinstance(each, Weights):
+                gone[each.steps] = each.state if each.origin == "dict" else None
             else:
-                leaves = [each.steps]
-            for steps in leaves:
-                if not steps:
-                    return {}
-                node = places
-                for step in steps[:-1]:
-                    node = node.setdefault(step, {})
-                node.setdefault(steps[-1], {})[_TAKEN] = True
-        return _without(self.root, places)
+                gone[each] = None
+        above = {steps[:length] for steps in gone for length in range(len(steps) + 1)}
 
-    def _search(self) -> list[Weights]:
+        def pruned(node: Any, steps: Steps) -> dict[Any, Any]:
+            if (keys := gone.get(steps, ())) is None:
+                return {}
+            left = {step: child for step, child in _branches(node).items() if step not in keys}
+            for step in [step for step in left if (*steps, step) in above]:
+                left[step] = pruned(left[step], (*steps, step))
+                if not left[step]:
+                    del left[step]
+            return left
+
+        return {
+            **({} if is_module(self.raw.root) else pruned(self.raw.root, ())),
+            **self.raw.extras,
+        }
+
+    def _search(self, keep_wrappers: bool) -> list[Weights]:
         found: list[Weights] = []
         seen: dict[int, Weights | None] = {}
-        pending: deque[tuple[Steps, Any]] = deque([((), self.root)])
+        pending: deque[tuple[Steps, Any]] = deque([((), self.raw.root)])
         keys = 0
         while pending:
             steps, node = pending.popleft()
@@ -168,12 +201,12 @@ class Survey:
                 if not is_module(node) and steps not in self.optimizers:
                     pending += (
                         ((*steps, step), child)
-                        for step, child in branches(node).items()
+                        for step, child in _branches(node).items()
                         if isinstance(child, _CONTAINERS)
                         and not (weights and step in weights.state)
                     )
             if weights := seen[id(node)]:
-                found.append(dataclasses.replace(weights, steps=steps))
+                found.append(dataclasses.replace(weights, steps=steps, keep_wrappers=keep_wrappers))
                 keys += len(weights.state)
                 limits.check(keys, limits.KEYS_IN_AN_INDEX, "keys")
         return found
@@ -185,8 +218,8 @@ class Survey:
             return Weights(steps, state, None, origin, real) if state else None
         if not isinstance(node, Mapping | Placeholder):
             return None
-        if isinstance(branches(node).get("param_groups"), list):
-            self.optimizers[steps] = branches(node)
+        if _is_optimizer(held := attributes(node) if isinstance(node, Placeholder) else node):
+            self.optimizers[steps] = held
             return None
         if isinstance(node, Placeholder):
             self._sharded |= node.type_name.endswith((".DTensor", ".ShardedTensor"))
@@ -209,13 +242,13 @@ class Survey:
                 "It holds one rank's shards (DTensor or ShardedTensor), not whole weights. Save "
                 "with hx.save_checkpoint or torch.distributed.checkpoint, on every rank."
             )
-        what = kind_of(self.root)
+        what = kind_of(root := self.raw.root)
         if self.optimizers:
             what = "only an optimizer's state"
-        elif isinstance(self.root, Mapping):
-            keys = [key_text((key,)) for key in self.root]
+        elif isinstance(root, Mapping):
+            keys = [key_text((key,)) for key in root]
             what = f"no tensors under the keys {listed(keys)}" if keys else "an empty dict"
-        elif is_scripted(self.root):
+        elif is_scripted(root):
             what = "TorchScript without weights, as torch.jit.freeze leaves it"
         return (
             f"Expected weights (a dict of tensors, or a model), but found {what}. "
@@ -223,17 +256,12 @@ class Survey:
         )
 
 
-_TAKEN = object()
-
-
-def _without(node: Any, places: dict[Any, Any]) -> dict[Any, Any]:
-    left = {}
-    for step, child in branches(node).items():
-        if step not in places:
-            left[step] = child
-        elif _TAKEN not in places[step] and (inner := _without(child, places[step])):
-            left[step] = inner
-    return left
+def _is_optimizer(node: Mapping[Any, Any]) -> bool:
+    """As torch lays one out, or as `torch.distributed.checkpoint` flattens it."""
+    if isinstance(node.get("param_groups"), list):
+        return True
+    flat = all(type(key) is str and key.startswith(("state.", "param_groups.")) for key in node)
+    return flat and any(key.startswith("param_groups.") for key in node)
 
 
 def _is_entry(key: object, value: object) -> bool:

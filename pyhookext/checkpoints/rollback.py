@@ -9,53 +9,33 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from pyhookext.checkpoints.keys import leaf, parent, visible
-from pyhookext.checkpoints.planning import Target
+from pyhookext.checkpoints.matching.keys import leaf
+from pyhookext.checkpoints.matching.target import Target
 from pyhookext.torch_internals.serialization import EXTRA_STATE, is_dtensor, tensor_slots
 
-Undo = Callable[[], None]
 
-
-def remember_optimizer(optimizer: Optimizer) -> Undo:
-    # Loading replaces these two, and leaves the old ones as they were.
-    state, groups = optimizer.state, optimizer.param_groups
-
-    def undo() -> None:
-        optimizer.state, optimizer.param_groups = state, groups
-
-    return undo
-
-
-def remember_model(target: Target) -> Undo:
+def remember_model(target: Target) -> Callable[[], None]:
     """Keeps a copy of the model on the CPU."""
     tensors = {id(tensor): tensor for *_, tensor in tensor_slots(target.model)}.values()
     copies = [
-        (
-            tensor,
-            tensor.detach().clone() if is_dtensor(tensor) else tensor.detach().to("cpu", copy=True),
-        )
-        for tensor in tensors
-        if not (is_lazy(tensor) or tensor.is_meta)
+        (each, each.detach().to(each.device if is_dtensor(each) else "cpu", copy=True))
+        for each in tensors
+        if not (is_lazy(each) or each.is_meta)
     ]
-    modules = {visible(path): module for path, module in target.modules.items()}
-    extra_states = {
-        parent(key): copy.deepcopy(value)
-        for key, value in target.state.items()
-        if leaf(key) == EXTRA_STATE
-    }
+    extra_states = copy.deepcopy({k: v for k, v in target.state.items() if leaf(k) == EXTRA_STATE})
 
     @torch.no_grad()
     def undo() -> None:
         for tensor, old in copies:
             # Quantization observers resize their buffers as they load.
             (tensor if tensor.shape == old.shape else tensor.resize_(old.shape)).copy_(old)
-        for path, value in extra_states.items():
-            modules[path].set_extra_state(value)
+        for key, value in extra_states.items():
+            target.owner(key).set_extra_state(value)
 
     return undo
 
 
-class Materialized:
+class MetaAllocation:
     """Gives memory to the meta tensors among `keys`.
 
     Unlike `assign=True`, this keeps ties and dtypes, and leaves the other tensors in place.

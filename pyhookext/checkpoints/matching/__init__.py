@@ -1,0 +1,1 @@
+"""Finding the weights in a file, and which tensor of the model each one belongs to."""
