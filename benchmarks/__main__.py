@@ -9,7 +9,17 @@ import torch
 
 import pyhookext as hx
 
-SUITES = ("statistics", "watch", "training", "capture", "channels", "store", "checkpoints", "peers")
+SUITES = (
+    "statistics",
+    "watch",
+    "training",
+    "reports",
+    "capture",
+    "channels",
+    "store",
+    "checkpoints",
+    "peers",
+)
 
 
 def processor() -> str:

@@ -10,7 +10,6 @@ import pyhookext as hx
 from benchmarks import models
 from benchmarks.baselines import hook_leaves, mean_norm_histc
 from benchmarks.timing import Race, anonymous_bytes, heading, row
-from pyhookext.monitor.watch import Monitor
 
 EVERY = 50
 
@@ -32,7 +31,7 @@ def training_step(workload: models.Workload) -> None:
     row("Python mean + norm + histc hooks", race.ratio("python", "bare"))
 
 
-def with_full_history(sites: int) -> Monitor:
+def with_full_history(sites: int) -> hx.Monitor:
     model, x = nn.Sequential(*(nn.Identity() for _ in range(sites))), torch.randn(64)
     mon = hx.watch(model, at="output", history=100)
     for _ in range(100):

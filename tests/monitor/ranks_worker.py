@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import pyhookext as hx
+from tests.monitor import sharded_worker
 from tests.reference import figures_of, values_of
 from tests.support import mlp
 
@@ -99,6 +100,7 @@ if __name__ == "__main__":
     compiled = [compiled_ddp, sharded(meshes[0], compile_layer=True)] if count == 2 else []
     for wrapping in (nn.parallel.DistributedDataParallel, *map(sharded, meshes), *compiled):
         check(wrapping, dist.get_rank(), count)
+    sharded_worker.check_all()
     print("checked", flush=True)
     dist.barrier()
     dist.destroy_process_group()

@@ -246,3 +246,59 @@ def test_sampling_recompiles_nothing():
     assert counter.frame_count == 1
     assert_history(mon.history("fc2"), {n: [outputs[n]] for n in (0, 3, 6)})
     assert_history(mon.history("fc2", "grad_output"), {n: [2 * outputs[n]] for n in (0, 3, 6)})
+
+
+@pytest.mark.parametrize("history", [2**63 - 1, 10**13])
+def test_a_history_that_cannot_fit_is_refused_at_the_call(history):
+    with pytest.raises(hx.Error, match="Lower history="):
+        hx.watch(mlp(), history=history)
+
+
+def test_histogram_every(backend):
+    model, inputs = nn.Identity(), [torch.randn(400).relu() * (n + 1) for n in range(9)]
+    mon = hx.watch(model, every=2, histogram_every=2)
+    for x in inputs:
+        model(x)
+        mon.step()
+    binned = torch.cat(inputs[::4])
+    for stats in (mon[""], mon.report()[""]):
+        assert_figures(lambda name, stats=stats: getattr(stats, name), values_of(*inputs[::2]))
+        assert stats.histogram.counts.equal(hx.stats(binned).histogram.counts)
+        assert stats.quantile(0.8) == pytest.approx(float(binned.quantile(0.8)), rel=0.016)
+        assert stats.quantile(0.3) == stats.underflow(torch.float32) == 0
+
+
+def test_pause_as_a_block():
+    model = nn.Identity()
+    mon = hx.watch(model)
+    with mon.pause():
+        with mon.pause():
+            model(torch.ones(1))
+        model(torch.ones(2))
+    model(torch.ones(4))
+    assert mon[""].count == 4
+
+
+@pytest.mark.parametrize("history", [100, 2])
+@pytest.mark.parametrize("without", [torch.no_grad, torch.inference_mode])
+def test_validation_is_no_part_of_a_training_step(without, history):
+    model = Apply(lambda x: model.head(torch.no_grad()(model.frozen)(x)))
+    model.frozen, model.head = nn.Tanh(), nn.Linear(8, 1)
+    optimizer, sent = torch.optim.SGD(model.parameters()), {}
+    mon = hx.watch(model, optimizer=optimizer, history=history, to=sent.__setitem__)
+    for step in range(4):
+        if step in (0, 3):
+            with without():
+                model(torch.randn(100, 8))
+        model(torch.randn(2, 8)).sum().backward()
+        optimizer.step()
+    assert mon.history("head")["count"].tolist() == [2, 2, 2, 2][-history:]
+    assert mon.history("frozen")["count"].tolist() == [16, 16, 16, 16][-history:]
+    assert [each["head", "output"].count for each in sent.values()] == [2, 2, 2, 2]
+    assert mon["head"].count == mon.report()["head"].count == 208
+
+    with without():
+        for tokens in (5, 6):
+            model(torch.randn(tokens, 8))
+            mon.step()
+    assert mon.history("head")["count"][-2:].tolist() == [5, 6]
