@@ -26,9 +26,9 @@ def merge_ranks(own: Record) -> Record:
     shares: list[list[int]] = [[] for _ in range(count)]
     for site, place in own.index.items():
         shares[zlib.crc32(ascii(site).encode()) % count].append(place)
-    bare = replace(own, chosen=Sites.from_dicts({"ats": own.chosen.ats}))
+    bare = replace(own, events=(), chosen=Sites.from_dicts({"ats": own.chosen.ats}))
     received = map(_unpack, _exchange([_pack(bare.select(share)) for share in shares]))
-    mine = replace(merge(*_without_copies(list(received))), chosen=own.chosen)
+    mine = replace(merge(*_without_copies(list(received))), chosen=own.chosen, events=own.events)
     everyone = merge(*map(_unpack, _exchange([_pack(mine)] * count)))
     return replace(everyone, run=everyone.run._replace(ranks=count))
 

@@ -73,6 +73,7 @@ class Reader(StatsReadings):
             )
             for own in (True, False)
         )
+        training = replace(training, events=tuple(recorder.events))
         if not without_gradients.sites:
             return training
         return merge(training, _apart_from(training, without_gradients, recorder.settings.history))

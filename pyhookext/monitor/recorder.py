@@ -21,7 +21,7 @@ from pyhookext.kernels.binning import Binning
 from pyhookext.kernels.site_table import SiteBuffers, SiteTable
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.channels import ChannelChooser
-from pyhookext.record.record import SiteInfo
+from pyhookext.record.record import RunEvent, SiteInfo
 from pyhookext.statistics.masks import fits
 from pyhookext.statistics.values import dense_parts, dense_whole, is_plain
 from pyhookext.torch_internals import sharding
@@ -81,6 +81,7 @@ class Recorder(Sink):
         self.last_version = 0
         self.tables: dict[tuple[torch.device, bool], SiteTable] = {}
         self.recorded: dict[tuple[Site, torch.device, bool], RecordedSite] = {}
+        self.events: list[RunEvent] = []
         self._steps_unseen = False
         self._orders = itertools.count(1)
         self._opening = threading.Lock()
@@ -182,6 +183,7 @@ class Recorder(Sink):
         self._count_to(step)
 
     def reset(self) -> None:
+        self.events = []
         for table in self.tables.values():
             table.clear()
         for recorded in list(self.recorded.values()):

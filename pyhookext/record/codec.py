@@ -17,7 +17,7 @@ from pyhookext.errors import Error, InvalidValueError, type_name
 from pyhookext.hooks.sites import Sites
 from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.binning import Binning, Bins, LogBins
-from pyhookext.record.record import REMARKS, Record, RunInfo, SiteInfo
+from pyhookext.record.record import REMARKS, Record, RunEvent, RunInfo, SiteInfo
 from pyhookext.record.rows import SiteRows
 
 VERSION = 1
@@ -35,6 +35,7 @@ def encode(record: Record) -> dict[str, Tensor]:
         "run": {**record.run._asdict(), "binning": plain_binning(record.run.binning)},
         "chosen": record.chosen.as_dict(),
         "sites": [[*x.site, x.dtype, sorted(x.remarks), x.part] for x in record.sites],
+        "events": record.events,
     }
     text = bytearray(json.dumps(header, separators=(",", ":")), "ascii")
     columns = {"onsets": record.onsets, **_split("totals", record.totals)}
@@ -67,7 +68,8 @@ def decode_header(text: Tensor, source: str) -> Record:
     header = json.loads(bytes(text.tolist()))
     check_version(header["version"], VERSION, source)
     sites = (site_info(*each) for each in header["sites"])
-    return Record.blank(run_info(header["run"]), Sites.from_dicts(header["chosen"]), sites)
+    record = Record.blank(run_info(header["run"]), Sites.from_dicts(header["chosen"]), sites)
+    return replace(record, events=run_events(header.get("events", ())))
 
 
 @contextlib.contextmanager
@@ -134,6 +136,10 @@ def natural(value: object) -> int:
     if not (isinstance(value, int) and 0 <= value < 2**63):
         raise ValueError(f"expected a count, found {value!r}")
     return value
+
+
+def run_events(plain: Any) -> tuple[RunEvent, ...]:
+    return tuple(RunEvent(natural(step), str(topic), dict(rest)) for step, topic, rest in plain)
 
 
 def site_info(name: Any, at: Any, dtype: Any, remarks: Any, part: Any = None) -> SiteInfo:

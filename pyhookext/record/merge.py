@@ -19,6 +19,9 @@ def merge(*records: Record) -> Record:
     """
     chosen = Sites.from_dicts(*(each.chosen.as_dict() for each in records))
     run = records[0].run._replace(steps=max(each.run.steps for each in records))
+    # Ranks that decide alike note the same event.
+    distinct = {repr(event): event for each in records for event in each.events}
+    events = tuple(sorted(distinct.values(), key=lambda event: event.step))
     infos: dict[Site, SiteInfo] = {}
     for info in (info for record in records for info in record.sites):
         known = infos.setdefault(info.site, info)
@@ -28,7 +31,10 @@ def merge(*records: Record) -> Record:
     filled = [each for each in records if each.sites] or records[:1]
     if len(filled) == 1:
         return replace(
-            filled[0].select(map(filled[0].index.__getitem__, index)), run=run, chosen=chosen
+            filled[0].select(map(filled[0].index.__getitem__, index)),
+            run=run,
+            chosen=chosen,
+            events=events,
         )
 
     targets = [integers([index[info.site] for info in each.sites]) for each in filled]
@@ -52,6 +58,7 @@ def merge(*records: Record) -> Record:
         merged([each.history for each in filled]),
         merged([each.histograms for each in filled]),
         channels,
+        events,
     ).without_channels(uneven)
 
 

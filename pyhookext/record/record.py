@@ -55,6 +55,13 @@ class RunInfo(NamedTuple):
     ranks: int = 1
 
 
+class RunEvent(NamedTuple):
+    step: int
+    # Says who reads `details`, which hold only what strict JSON can.
+    topic: str
+    details: dict[str, Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Record:
     """Each column has an entry for each of `sites`, in that order."""
@@ -71,6 +78,8 @@ class Record:
     history: SiteRows
     histograms: SiteRows
     channels: SiteRows
+    # What was worked out while the run went on, such as incidents, oldest first.
+    events: tuple[RunEvent, ...] = ()
 
     @classmethod
     def blank(cls, run: RunInfo, chosen: Sites, sites: Iterable[SiteInfo] = ()) -> "Record":

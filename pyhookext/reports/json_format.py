@@ -54,7 +54,8 @@ def site_figures(record: Record) -> list[dict[str, Any]]:
 def write(record: Record, findings: Sequence[Finding], file: TextIO) -> None:
     """A site at a time, because the histories of all can take gigabytes as Python lists."""
     top = {"format": FORMAT, "version": VERSION, **head(record, findings)}
-    file.write(json.dumps({**top, "chosen": record.chosen.as_dict()}, allow_nan=False)[:-1])
+    top |= {"chosen": record.chosen.as_dict(), "events": record.events}
+    file.write(json.dumps(top, allow_nan=False)[:-1])
     sites, chosen = site_figures(record), record.at(*record.chosen.ats)
     bounds = edges(record.run.binning) if record.run.binning else None
     for key, places in (("model", sorted({*range(len(sites))} - {*chosen})), ("sites", chosen)):
@@ -121,7 +122,7 @@ def _finding(plain: Mapping[str, Any]) -> Finding:
 
 
 def _record(saved: Mapping[str, Any]) -> Record:
-    """The first release wrote no `bins`, `chosen`, `model` or `onsets`."""
+    """The first release wrote no `bins`, `chosen`, `events`, `model` or `onsets`."""
     sites = [*saved["sites"], *saved.get("model", ())]
     bins = saved["bins"] if "bins" in saved else codec.plain_binning(_binning_of(sites))
     run = codec.run_info({**saved, "binning": bins})
@@ -144,6 +145,7 @@ def _record(saved: Mapping[str, Any]) -> Record:
     (steps, history), (widths, channels) = table("history"), table("channels")
     return replace(
         record,
+        events=codec.run_events(saved.get("events", ())),
         totals=_words({name: [site[name] for site in sites] for name in FIGURES}),
         history=SiteRows(
             steps, integers([x for s in sites for x in s["history"]["step"]]), history
