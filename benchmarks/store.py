@@ -1,6 +1,7 @@
 """Collecting a middle layer of distilgpt2, and the memory for collecting and reading."""
 
 import contextlib
+import functools
 import multiprocessing
 import tempfile
 import time
@@ -71,13 +72,18 @@ def collecting(workload: models.Workload, count: int = 100) -> None:
     model = workload.copy()
     runners = {
         "bare": bare(workload),
-        "collect": in_new_folder(lambda batches, to: hx.collect(model, batches, LAYER, to)),
+        "collect": in_new_folder(
+            lambda batches, to: hx.collect(model, batches, LAYER, to, stop_early=True)
+        ),
         "hook": plain_hook(workload, stopping=True),
     }
     start = Race(runners, lambda: [workload.make_input()], rounds=3, warm_up=1)
     race = Race(runners, lambda: [workload.make_input() for _ in range(count)], 3, warm_up=0)
     row("hx.collect, from the call to the last fsync", race.ratio("collect", "bare"), at_most=1.05)
-    row("one batch alone: the weights' digest and a whole pass", start.ratio("collect", "bare"))
+    row(
+        "one batch alone: the weights' digest, a whole pass and a trial",
+        start.ratio("collect", "bare"),
+    )
     row("plain hook that raises, and torch.save", race.ratio("hook", "bare"))
 
 
@@ -102,6 +108,24 @@ def other_ways(workload: models.Workload) -> None:
         pair = {each: runners[each] for each in ("bare", name)}
         race = Race(pair, lambda: [workload.make_input() for _ in range(2)], rounds=5, warm_up=1)
         row(name, race.ratio(name, "bare"))
+
+
+def one_layer_of_many(count: int = 48) -> None:
+    heading(
+        f"Opening and reading 32 MiB of one layer: from a store of {count}, over a store of one"
+    )
+    model, x = nn.Sequential(*(nn.Identity() for _ in range(count))), torch.randn(32768, 256)
+    with tempfile.TemporaryDirectory() as many, tempfile.TemporaryDirectory() as one:
+        hx.collect(model, x.split(256), "*", many)
+        hx.collect(model, x.split(256), "0", one, stop_early=False)
+        for label, shuffle in (("in order", False), ("shuffled", True)):
+
+            def read(folder: str, _: object, shuffle: bool = shuffle) -> None:
+                for _batch in hx.open_store(folder).batches("0", 4096, shuffle=shuffle):
+                    pass
+
+            runners = {folder: functools.partial(read, folder) for folder in (many, one)}
+            row(label, Race(runners, lambda: None, rounds=9, warm_up=1).ratio(many, one))
 
 
 def collect_noise(folder: str, mebibytes: int) -> None:
@@ -142,6 +166,7 @@ def memory(small: int = 400) -> None:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "TorchLens")
     memory()
+    one_layer_of_many()
     distilgpt2 = models.distilgpt2()
     collecting(distilgpt2)
     other_ways(distilgpt2)

@@ -40,7 +40,9 @@ def main(folder: Path) -> dict[str, float]:
             tokenizer(texts[start : start + 16], padding=True, return_tensors="pt")
             for start in range(0, len(texts), 16)
         )
-        stores[part] = hx.collect(model, batches, LAYERS, to=folder / part, mask=last_token)
+        stores[part] = hx.collect(
+            model, batches, LAYERS, folder / part, mask=last_token, stop_early=True
+        )
         labels[part] = torch.tensor([float(plural == "s") for _, plural, _ in cases])
 
     accuracies = {}

@@ -25,7 +25,7 @@ def main(folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
     model = AutoModel.from_pretrained(MODEL)
     batches = [tokenizer(x, padding=True, return_tensors="pt") for x in (TEXTS[:4], TEXTS[4:])]
-    store = hx.collect(model, batches, "h.*", to=folder, mask="attention_mask")
+    store = hx.collect(model, batches, "h.*", to=folder, mask="attention_mask", stop_early=True)
 
     print("layer   largest  channel  median channel's largest")
     for name in store:

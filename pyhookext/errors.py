@@ -41,6 +41,10 @@ def warn_without_raising(message: str) -> None:
         warnings.showwarning(notice, Notice, __file__, 0)
 
 
+def notify(message: str, stacklevel: int = 1) -> None:
+    warnings.warn(message, Notice, stacklevel=stacklevel + 1)
+
+
 def suggestion(wanted: str, known: Iterable[str]) -> str:
     """A sentence that lists the names closest to `wanted`."""
     closest = difflib.get_close_matches(wanted, list(known), n=4, cutoff=0)

@@ -1,9 +1,8 @@
-"""Digests of batches and weights, and checksums of rows. They detect accidents, not forgeries."""
+"""Digests of batches and weights. They detect accidents, not forgeries."""
 
 import ctypes
 import dataclasses
 import hashlib
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,20 +63,6 @@ def as_bytes(tensor: Tensor) -> Tensor:
     tensor = tensor.contiguous()
     data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     return data.clone() if data.storage_offset() % 8 else data
-
-
-def row_sums(rows: Tensor) -> Tensor:
-    """The sum of each row's words, modulo 2^64."""
-    width = math.prod(rows.shape[1:]) * rows.itemsize
-    words = (torch.int64, torch.int32, torch.int16, torch.uint8)
-    word = next(each for each in words if width % each.itemsize == 0)
-    return as_bytes(rows).view(word).view(len(rows), width // word.itemsize).sum(1)
-
-
-def row_salts(samples: Tensor, tokens: Tensor | None) -> Tensor:
-    """Ties a row's checksum to its indices, and keeps a stretch of zeros from passing."""
-    salts = samples * 0x2545F4914F6CDD1D + 1
-    return salts if tokens is None else salts + tokens * 0x5851F42D4C957F2D
 
 
 def _of_tensor(tensor: Tensor) -> str:

@@ -9,22 +9,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
 from pyhookext.files import FileError, file_errors
-from pyhookext.store.manifest import MANIFEST, Manifest, Place, Recipe, read_manifest
-from pyhookext.text import counted, listed
+from pyhookext.ranks import rank_and_count
+from pyhookext.store.manifest import ELSEWHERE, MANIFEST, Manifest, Place, Recipe, read_manifest
+from pyhookext.text import listed
 
 _RANK_FOLDER = re.compile(r"rank-\d{5,}")
-_LOCK = "lock"
 # What `files.replacing` and safetensors leave when they are killed.
 _TEMPORARY = re.compile(r"\.(shard-|manifest\.).*\.(tmp|data)|\.tmp\w{6}")
-_SYSTEM_FILES = (".DS_Store", "lost+found")
+_SYSTEM_FILES = {".DS_Store", "lost+found"}
 # How long a rank that is done waits for one that is not writing.
 _PATIENCE_SECONDS = 60.0
-
-ELSEWHERE = "Collect into another folder, or delete this one to start again."
 
 
 class BusyError(FileError):
@@ -37,14 +33,12 @@ def as_folder(path: Any) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def own_place(all_ranks: bool) -> Place:
-    if all_ranks and torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+def own_place() -> Place:
     # torchrun sets these, whether or not the program makes a process group.
     rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if all_ranks and rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks):
-        return Place(int(rank), int(ranks))
-    return Place(0, 1)
+    is_set = rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks)
+    in_group = Place(*rank_and_count())
+    return Place(int(rank), int(ranks)) if is_set and in_group.ranks == 1 else in_group
 
 
 def read_manifests(folder: Path) -> list[Manifest]:
@@ -56,7 +50,7 @@ def read_manifests(folder: Path) -> list[Manifest]:
         rank, ranks = each.place
         if rank >= ranks or each.folder != _rank_folder(folder, rank):
             raise InvalidValueError(f"{each.folder} holds rank {rank} of {ranks}. Move it back.")
-        if difference := _difference(manifests[0], ranks, each.recipe, own=False):
+        if difference := manifests[0].difference(each.place, each.recipe):
             raise InvalidValueError(
                 f"Expected the ranks of one run in {folder}, but {manifests[0].folder.name} was "
                 f"collected with {difference} as {each.folder.name} was. {ELSEWHERE}"
@@ -67,97 +61,68 @@ def read_manifests(folder: Path) -> list[Manifest]:
 @contextlib.contextmanager
 def claim(folder: Path, place: Place, recipe: Recipe, resume: bool) -> Iterator[Manifest]:
     """This rank's manifest, old or new, which no one else can write meanwhile."""
+    import filelock
+
     own = _rank_folder(folder, place.rank)
-    with file_errors("write", folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        _refuse_other_files(folder)
-        # Before the lock too, so that a refused call leaves nothing behind.
-        _earlier_manifest(folder, place, recipe, resume)
-        own.mkdir(exist_ok=True)
-        # A rank that waits for this one takes the lock for a moment now and then.
-        lock = _take_lock(own, seconds=0.5)
-    if lock is None:
-        raise BusyError(
-            f"Another process is collecting into {folder} as rank {place.rank}. Wait for it, or "
-            "choose another folder."
-        )
-    try:
-        manifest = _earlier_manifest(folder, place, recipe, resume)
-        with file_errors("write", own):
+    with contextlib.ExitStack() as stack:
+        with file_errors("write", folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            _refuse_other_files(folder)
+            # Before the lock too, so that a refused call leaves nothing behind.
+            _own_manifest(folder, place, recipe, resume)
+            own.mkdir(exist_ok=True)
+            try:
+                # The system releases it when its process dies. A waiting rank holds it briefly.
+                stack.enter_context(filelock.FileLock(own / "lock", timeout=0.5))
+            except filelock.Timeout:
+                raise BusyError(
+                    f"Another process is collecting into {folder} as rank {place.rank}. Wait for "
+                    "it, or choose another folder."
+                ) from None
             for name in filter(_TEMPORARY.fullmatch, os.listdir(own)):
-                (shutil.rmtree if name.endswith(".data") else os.unlink)(own / name)
-        yield manifest or Manifest(own, place, recipe)
-    finally:
-        lock.release()
+                (shutil.rmtree if (own / name).is_dir() else os.unlink)(own / name)
+        yield _own_manifest(folder, place, recipe, resume)
 
 
 def wait_for_ranks(folder: Path, ranks: int) -> None:
     """Until each has finished or seems to be gone. A barrier would time out on uneven shares."""
-    awaited = [_rank_folder(folder, rank) for rank in range(ranks)]
-    pause, last_sign = 0.02, time.monotonic()
-    while awaited and time.monotonic() - last_sign < _PATIENCE_SECONDS:
-        writing = [each for each in awaited if _is_locked(each)]
-        awaited = [each for each in awaited if each in writing or not _is_finished(each)]
-        if writing:
-            last_sign = time.monotonic()
-        if awaited:
-            time.sleep(pause := min(pause * 1.5, 1.0))
+    import filelock
+
+    idle = 0.0
+    for own in (_rank_folder(folder, rank) for rank in range(ranks)):
+        while True:
+            if own.is_dir():
+                start = time.monotonic()
+                # This waits for as long as that rank writes.
+                with file_errors("read", own), filelock.FileLock(own / "lock"):
+                    idle = 0.0 if time.monotonic() - start > 1 else idle
+            if idle > _PATIENCE_SECONDS or getattr(read_manifest(own), "finished", False):
+                break
+            time.sleep(pause := min(0.02 + idle / 2, 1.0))
+            idle += pause
 
 
 def _rank_folder(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:05}"
 
 
-def _take_lock(own: Path, seconds: float) -> Any:
-    """None if it is taken. The system releases it when its process dies."""
-    import filelock
-
-    lock = filelock.FileLock(own / _LOCK)
-    try:
-        lock.acquire(timeout=seconds)
-    except filelock.Timeout:
-        return None
-    return lock
-
-
-def _is_locked(own: Path) -> bool:
-    if not own.is_dir():
-        return False
-    with file_errors("read", own):
-        lock = _take_lock(own, seconds=0)
-    if lock is not None:
-        lock.release()
-    return lock is None
-
-
-def _is_finished(own: Path) -> bool:
-    manifest = read_manifest(own)
-    return manifest is not None and manifest.finished
-
-
 def _refuse_other_files(folder: Path) -> None:
     """Files that were put beside a store do no harm, but a new store needs an empty folder."""
-    others, is_store = [], False
-    for name in sorted(os.listdir(folder)):
-        if _RANK_FOLDER.fullmatch(name) and (folder / name).is_dir():
-            inside = [x for x in os.listdir(folder / name) if not _TEMPORARY.fullmatch(x)]
-            if (folder / name / MANIFEST).exists():
-                is_store = True
-            elif left := set(inside) - {_LOCK, *_SYSTEM_FILES}:
-                raise InvalidValueError(
-                    f"Expected {MANIFEST} in {folder / name}, but found only "
-                    f"{listed(sorted(left), 3)}. {ELSEWHERE}"
-                )
-        elif name not in _SYSTEM_FILES:
-            others.append(name)
-    if others and not is_store:
+    names = set(os.listdir(folder)) - _SYSTEM_FILES
+    ranks = {x for x in names if _RANK_FOLDER.fullmatch(x) and (folder / x).is_dir()}
+    inside = {x: set(os.listdir(folder / x)) - {"lock", *_SYSTEM_FILES} for x in ranks}
+    others = set() if any(MANIFEST in each for each in inside.values()) else names - ranks
+    for rank, files in inside.items():
+        if MANIFEST not in files:
+            others |= {f"{rank}/{name}" for name in files if not _TEMPORARY.fullmatch(name)}
+    if others:
         raise InvalidValueError(
-            f"Expected {folder} to be empty or to hold a store, but found {listed(others, 3)}. "
-            "Choose a new folder."
+            f"Expected {folder} to be empty or to hold a store with its {MANIFEST}, but found "
+            f"{listed(sorted(others), 3)}. Choose a new folder."
         )
 
 
-def _earlier_manifest(folder: Path, place: Place, recipe: Recipe, resume: bool) -> Manifest | None:
+def _own_manifest(folder: Path, place: Place, recipe: Recipe, resume: bool) -> Manifest:
     manifests = read_manifests(folder)
     own = next((each for each in manifests if each.place.rank == place.rank), None)
     if own and not resume:
@@ -165,26 +130,6 @@ def _earlier_manifest(folder: Path, place: Place, recipe: Recipe, resume: bool) 
             f"Expected no store in {folder} with resume=False, but found one. {ELSEWHERE}"
         )
     for earlier in [own] if own else manifests[:1]:
-        if difference := _difference(earlier, place.ranks, recipe, own=earlier is own):
-            raise InvalidValueError(
-                f"Cannot resume {folder}: it was collected with {difference}. {ELSEWHERE}"
-            )
-    return own
-
-
-def _difference(earlier: Manifest, ranks: int, recipe: Recipe, *, own: bool) -> str | None:
-    if earlier.place.ranks != ranks:
-        return f"{counted(earlier.place.ranks, 'rank')}, not with {ranks}"
-    for name, old, new in zip(Recipe._fields, earlier.recipe, recipe, strict=True):
-        if old == new:
-            continue
-        if name == "layers":
-            return f"the layers {listed(earlier.recipe.layers)}, not with {listed(recipe.layers)}"
-        if name == "mask":
-            return "a mask, not without one" if old else "no mask, not with one"
-        if name != "weights":
-            return f"{name}={old!r}, not with {new!r}"
-        # The ranks of a sharded model have different weights.
-        if own:
-            return "other weights than the model has now"
-    return None
+        if difference := earlier.difference(place, recipe):
+            raise earlier.refusal(f"it was collected with {difference}")
+    return own or Manifest(_rank_folder(folder, place.rank), place, recipe)

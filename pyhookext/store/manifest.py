@@ -4,6 +4,7 @@ Lines are only ever appended, so a shard costs the same however many came before
 tear the last line only, which then does not count.
 """
 
+import functools
 import json
 import os
 from dataclasses import dataclass, field
@@ -15,9 +16,11 @@ import torch
 from pyhookext.errors import Error, InvalidValueError, type_name
 from pyhookext.files import file_errors, replacing
 from pyhookext.hooks.sites import Site
+from pyhookext.text import counted, listed
 
 FORMAT, VERSION = "pyhookext.store", 1
 MANIFEST = "manifest.jsonl"
+ELSEWHERE = "Collect into another folder, or delete this one to start again."
 
 
 class DamagedError(InvalidValueError, OSError):
@@ -35,6 +38,9 @@ class Stream(NamedTuple):
     name: str
     at: str
     call: int
+
+    def __str__(self) -> str:
+        return f"the {self.at} of {self.name!r}"
 
 
 class Recipe(NamedTuple):
@@ -78,49 +84,61 @@ class Manifest:
     recipe: Recipe
     shards: list[Shard] = field(default_factory=list)
     finished: bool = False
-    # Where the last whole line ends, and how many shards the file lists.
+    # Where the last whole line ends.
     length: int = 0
-    listed: int = 0
 
     def shard_path(self, number: int) -> Path:
         return self.folder / f"shard-{number:06}.safetensors"
 
+    def difference(self, place: Place, recipe: Recipe) -> str | None:
+        """What it was collected with, if that is not what the arguments say."""
+        old = self.recipe
+        if self.place.ranks != place.ranks:
+            return f"{counted(self.place.ranks, 'rank')}, not with {place.ranks}"
+        # The ranks of a sharded model have different weights.
+        fields = (x for x in Recipe._fields if x != "weights" or place == self.place)
+        name = next((x for x in fields if getattr(old, x) != getattr(recipe, x)), None)
+        return name and {
+            "layers": f"the layers {listed(old.layers)}, not with {listed(recipe.layers)}",
+            "mask": "a mask, not without one" if old.mask else "no mask, not with one",
+            "weights": "other weights than the model has now",
+        }.get(name, f"{name}={getattr(old, name)!r}, not with {getattr(recipe, name)!r}")
+
+    def refusal(self, reason: str) -> InvalidValueError:
+        return InvalidValueError(f"Cannot resume {self.folder.parent}: {reason}. {ELSEWHERE}")
+
     def begin(self) -> None:
         """Write the first line, unless it is there."""
         if not self.length:
-            line = _line(
-                format=FORMAT, version=VERSION, **self.place._asdict(), **self.recipe._asdict()
-            )
+            settings = self.place._asdict() | self.recipe._asdict()
             with replacing(self.folder / MANIFEST) as temporary:
-                temporary.write_bytes(line)
+                temporary.write_bytes(line := _line(format=FORMAT, version=VERSION, **settings))
             self.length = len(line)
 
-    def add(self, shard: Shard) -> None:
+    def add(self, shard: Shard) -> Shard:
         """On disk only, so that a long run does not grow."""
-        if shard.number > self.listed:
-            raise OSError(f"shard {self.listed} was not written")
         parts = [
             {**stream._asdict(), **part._asdict(), "dtype": dtype_name(part.dtype)}
             for stream, part in shard.parts.items()
         ]
         skipped = [[*site, reason] for site, reason in shard.skipped.items()]
         self._append(_line(**{**shard._asdict(), "parts": parts, "skipped": skipped}))
-        self.listed = max(self.listed, shard.number + 1)
+        return shard
 
     def finish(self) -> None:
         if not self.finished:
-            with file_errors("write", self.folder / MANIFEST):
-                self.begin()
-                self._append(_line(finished=True))
+            self._append(_line(finished=True))
             self.finished = True
 
     def _append(self, line: bytes) -> None:
-        with (self.folder / MANIFEST).open("r+b") as file:
-            file.truncate(self.length)
-            file.seek(self.length)
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
+        with file_errors("write", self.folder / MANIFEST):
+            self.begin()
+            with (self.folder / MANIFEST).open("r+b") as file:
+                file.truncate(self.length)
+                file.seek(self.length)
+                file.write(line)
+                file.flush()
+                os.fsync(file.fileno())
         self.length += len(line)
 
 
@@ -139,7 +157,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         manifest = _from_first_line(folder, json.loads(lines[0]))
         for number in range(1, len(lines)):
-            _take_line(manifest, json.loads(lines[number]))
+            if lines[number].strip():
+                _take_line(manifest, json.loads(lines[number]))
     except Error:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -147,7 +166,7 @@ def read_manifest(folder: Path) -> Manifest | None:
             f"Line {number + 1} of {path} is damaged ({type_name(error)}: {error}). Restore the "
             f"file, or delete {folder} and run the same collect call again."
         ) from error
-    manifest.length, manifest.listed = sum(len(line) + 1 for line in lines), len(manifest.shards)
+    manifest.length = sum(len(line) + 1 for line in lines)
     return manifest if manifest.shards or manifest.finished else None
 
 
@@ -173,15 +192,10 @@ def _take_line(manifest: Manifest, line: dict[str, Any]) -> None:
     if line.get("finished") is True:
         manifest.finished = True
         return
-    shard = Shard(
-        _count(line["number"]),
-        _count(line["batches"]),
-        str(line["data"]),
-        str(line["header"]),
-        _count(line["size"]),
-        dict(map(_part, line["parts"])),
-        {(str(name), str(at)): str(reason) for name, at, reason in line["skipped"]},
-    )
+    number, batches, size = (_count(line[key]) for key in ("number", "batches", "size"))
+    skipped = {(str(name), str(at)): str(reason) for name, at, reason in line["skipped"]}
+    parts = dict(map(_part, line["parts"]))
+    shard = Shard(number, batches, str(line["data"]), str(line["header"]), size, parts, skipped)
     if shard.number > len(manifest.shards):
         raise ValueError(f"expected shard {len(manifest.shards)}, found {shard.number}")
     # A shard that was made anew has a second line.
@@ -189,14 +203,18 @@ def _take_line(manifest: Manifest, line: dict[str, Any]) -> None:
 
 
 def _part(entry: dict[str, Any]) -> tuple[Stream, Part]:
-    dtype = vars(torch).get(entry["dtype"])
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"expected a dtype, found {entry['dtype']!r}")
-    shape = None if entry["shape"] is None else tuple(map(_count, entry["shape"]))
-    part = Part(
-        _count(entry["rows"]), shape, dtype, bool(entry["masked"]), _count(entry["overflows"])
-    )
+    shape = None if entry["shape"] is None else tuple(entry["shape"])
+    part = _checked_part(entry["rows"], shape, entry["dtype"], entry["masked"], entry["overflows"])
     return Stream(str(entry["name"]), str(entry["at"]), _count(entry["call"])), part
+
+
+# Most layers of a shard have the same.
+@functools.lru_cache(typed=True)
+def _checked_part(rows: Any, shape: Any, name: Any, masked: Any, overflows: Any) -> Part:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"expected a dtype, found {name!r}")
+    shape = shape and tuple(map(_count, shape))
+    return Part(_count(rows), shape, dtype, bool(masked), _count(overflows))
 
 
 def _count(value: Any) -> int:

@@ -3,6 +3,8 @@
 import bisect
 import itertools
 import json
+import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,126 +13,157 @@ from torch import Tensor
 
 from pyhookext.checkpoints.formats.safetensors_files import write_safetensors
 from pyhookext.files import MissingFileError, file_errors, replacing
-from pyhookext.kernels.binning import LogBins
-from pyhookext.kernels.state import State
-from pyhookext.store.fingerprints import host_bytes, row_salts, row_sums, short_digest
-from pyhookext.store.manifest import DamagedError, Part, Stream
+from pyhookext.store.fingerprints import as_bytes, host_bytes, short_digest
+from pyhookext.store.manifest import DamagedError, Shard, Stream
 
 _REPAIR = "run the same collect call again, which makes that shard anew."
-
-
-class Contents(NamedTuple):
-    """One stream in one shard. `runs` are the rows: several tensors only if their shape changes."""
-
-    runs: list[Tensor]
-    samples: Tensor
-    tokens: Tensor | None
-    checks: Tensor
-    state: State
-
-
-class Location(NamedTuple):
-    """Where some of a stream's rows are, and how the manifest describes them."""
-
-    path: Path
-    header: str
-    size: int
-    stream: Stream
-    part: Part
+# By their names in a file's header.
+DTYPES = {
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F8_{x.upper()}": getattr(torch, f"float8_{x}") for x in ("e5m2", "e4m3fnuz", "e5m2fnuz")},
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+}
 
 
 class IndexedRows(NamedTuple):
     """Rows with the sample and the token of each. `tokens` is None where rows are samples."""
 
-    rows: Tensor
+    rows: Any
     samples: Tensor
     tokens: Tensor | None
 
 
-def write_shard(path: Path, streams: dict[Stream, Contents]) -> tuple[str, int]:
+def checksums(rows: Tensor, samples: Tensor, tokens: Tensor | None) -> Tensor:
+    """The sum of each row's words, modulo 2^64.
+
+    One per row, because a shuffle reads a little of every shard, and would otherwise have to read
+    the whole store before its first batch.
+    """
+    width = math.prod(rows.shape[1:]) * rows.itemsize
+    words = (torch.int64, torch.int32, torch.int16, torch.uint8)
+    word = next(each for each in words if width % each.itemsize == 0)
+    sums = as_bytes(rows).view(word).view(len(rows), width // word.itemsize).sum(1)
+    # These tie a row to its indices, and keep a stretch of zeros from passing.
+    salts = samples * 0x2545F4914F6CDD1D + (
+        1 if tokens is None else tokens * 0x5851F42D4C957F2D + 1
+    )
+    return sums + salts.to(sums.device, non_blocking=True)
+
+
+def run_field(number: int) -> str:
+    """A stream's rows are several tensors if their shape changes."""
+    return f"rows.{number}" if number else "rows"
+
+
+def write_shard(path: Path, streams: dict[Stream, dict[str, Tensor]]) -> tuple[str, int]:
     """Returns the digest of its header, and its size."""
     tensors, digests = {}, {}
-    for stream, contents in streams.items():
-        assert contents.state.counters is not None
-        occupied = contents.state.counters.nonzero().flatten()
-        small = {
-            "samples": contents.samples,
-            "tokens": contents.tokens,
-            "moments": contents.state.words,
-            "histogram": torch.stack([occupied, contents.state.counters[occupied]]),
-            "channels": contents.state.channels,
-        }
-        for field, tensor in small.items():
-            if tensor is not None:
-                tensors[_key(stream, field)] = tensor
+    for stream, fields in streams.items():
+        for field, tensor in fields.items():
+            tensors[_key(stream, field)] = tensor
+            if not field.startswith(("rows", "checks")):
                 digests[_key(stream, field)] = short_digest(host_bytes(tensor))
-        tensors[_key(stream, "checks")] = contents.checks
-        tensors.update({_run_key(stream, n): run for n, run in enumerate(contents.runs)})
     with replacing(path) as temporary:
         write_safetensors(tensors, {"digests": json.dumps(digests)}, temporary)
-    size = path.stat().st_size
-    return _header_digest(path, size), size
+    return short_digest(_read_header(path)), path.stat().st_size
 
 
-def is_in_place(path: Path, header: str, size: int) -> bool:
-    """Whether the file has the listed size and header. Its rows are checked when they are read."""
+def intact_header(path: Path, shard: Shard) -> bytes | None:
+    """None unless the file has the listed size and header. Rows are checked when they are read."""
     with file_errors("read", path):
-        return path.exists() and (path.stat().st_size, _header_digest(path, size)) == (size, header)
+        header = _read_header(path) if path.exists() and path.stat().st_size == shard.size else b""
+    return header if short_digest(header) == shard.header else None
 
 
-class Mapped:
-    """One stream of a shard, mapped into memory. It holds no file descriptor."""
+class StreamReader:
+    """One stream of one shard.
 
-    def __init__(self, location: Location) -> None:
-        import safetensors
+    It looks up its own entries in the header. The library would parse those of every layer, each
+    time that a shuffle comes back to the file.
+    """
 
-        self._path, header, size, self._stream, part = location
+    def __init__(self, path: Path, shard: Shard, stream: Stream) -> None:
+        self._path, self._shard, self._stream, self.part = path, shard, stream, shard.parts[stream]
+        self._entries: dict[str, tuple[int, int, torch.dtype, list[int]]] = {}
+        self._file_seen: tuple[int, ...] = ()
+
+    def map(self) -> dict[str, Tensor]:
+        """The rows with their indices and checksums. A mapping holds no file descriptor."""
+        status = self._path.stat() if self._path.exists() else None
+        seen = (status.st_ino, status.st_mtime_ns, status.st_size) if status else (0,)
+        if seen != self._file_seen:
+            self._entries, self._file_seen = self._find_rows(self._header()), seen
+        return self._mapped(self._entries)
+
+    def read(
+        self, mapped: dict[str, Tensor], at: Tensor, into: Tensor | None = None
+    ) -> IndexedRows:
+        """Copies of rows that have one shape."""
+        run, within = 0, at
+        if self.part.shape is None:
+            runs = (len(rows) for field, rows in mapped.items() if field.startswith("rows"))
+            starts = [0, *itertools.accumulate(runs)]
+            run = bisect.bisect_right(starts, int(at[0])) - 1
+            within = at - starts[run]
+        rows = torch.index_select(mapped[run_field(run)], 0, within, out=into)
+        tokens = mapped["tokens"][at] if self.part.masked else None
+        found = IndexedRows(rows, mapped["samples"][at], tokens)
+        if not torch.equal(checksums(*found), mapped["checks"][at]):
+            raise self._damaged(f"rows of {self._stream.name!r} fail their checksum")
+        return found
+
+    def fields(self, *names: str) -> list[Tensor]:
+        """Copies of the indices or the statistics, as far as the stream has them."""
+        header = self._header()
+        found = {name: x.clone() for name, x in self._mapped(self._find(header, names)).items()}
+        for name, tensor in found.items():
+            if short_digest(host_bytes(tensor)).encode() not in header:
+                raise self._damaged(f"the {name} of {self._stream.name!r} fail their checksum")
+        return list(found.values())
+
+    def _header(self) -> bytes:
         if not self._path.exists():
             raise MissingFileError(f"The shard {self._path} is missing. Restore it, or {_REPAIR}")
-        if not is_in_place(self._path, header, size):
+        if (header := intact_header(self._path, self._shard)) is None:
             raise self._damaged("its size or header is not what the manifest lists")
-        library: Any = safetensors
-        prefix = _key(self._stream, "")
-        with file_errors("read", self._path), library.safe_open(self._path, "pt") as file:
-            self._digests: str = file.metadata()["digests"]
-            keys = file.keys()
-            self._tensors = {key: file.get_tensor(key) for key in keys if key.startswith(prefix)}
-        found = (self._tensors.get(_run_key(self._stream, n)) for n in itertools.count())
-        self._runs: list[Any] = list(itertools.takewhile(lambda run: run is not None, found))
-        self._starts = [0, *itertools.accumulate(map(len, self._runs))]
+        return header
+
+    def _find(self, header: bytes, fields: Iterable[str]) -> dict[str, Any]:
+        """The bytes, dtype and shape of each field, up to the first that is not there."""
+        entries = {}
+        for field in fields:
+            key = json.dumps(_key(self._stream, field), ensure_ascii=False).encode() + b":{"
+            if (start := header.find(b"," + key) + len(key)) < len(key):
+                break
+            entry = json.loads(header[start : header.index(b"}", start) + 1])
+            begin, end = (8 + len(header) + offset for offset in entry["data_offsets"])
+            entries[field] = begin, end, DTYPES[entry["dtype"]], entry["shape"]
+        return entries
+
+    def _find_rows(self, header: bytes) -> dict[str, Any]:
+        part, indices = self.part, self._find(header, ["samples", "checks", "tokens"])
+        runs = self._find(header, map(run_field, range(1) if part.shape else itertools.count()))
+        layouts = [(dtype, tuple(shape[1:])) for *_, dtype, shape in runs.values()]
         if (
-            self._starts[-1] != part.rows
-            or (part.shape is not None and _layouts(self._runs) != [(part.shape, part.dtype)])
-            or part.masked != (_key(self._stream, "tokens") in self._tensors)
+            sum(shape[0] for *_, shape in runs.values()) != part.rows
+            or (part.shape is not None and layouts != [(part.dtype, part.shape)])
+            or len(indices) != 2 + part.masked
         ):
             raise self._damaged("it has other rows than the manifest lists")
+        return runs | indices
 
-    def read(self, positions: Tensor, into: Tensor | None = None) -> IndexedRows:
-        """Copies of rows that have one shape."""
-        run = bisect.bisect_right(self._starts, int(positions[0])) - 1
-        rows = torch.index_select(self._runs[run], 0, positions - self._starts[run], out=into)
-        samples = self._tensors[_key(self._stream, "samples")][positions]
-        tokens = self._tensors.get(_key(self._stream, "tokens"))
-        tokens = None if tokens is None else tokens[positions]
-        checks = self._tensors[_key(self._stream, "checks")][positions]
-        if not torch.equal(row_sums(rows) + row_salts(samples, tokens), checks):
-            raise self._damaged(f"rows of {self._stream.name!r} fail their checksum")
-        return IndexedRows(rows, samples, tokens)
-
-    def whole(self, field: str) -> Tensor:
-        """A copy of the indices, or of a part of the statistics."""
-        key = _key(self._stream, field)
-        tensor: Tensor = self._tensors[key].clone()
-        if short_digest(host_bytes(tensor)) != json.loads(self._digests)[key]:
-            raise self._damaged(f"the {field} of {self._stream.name!r} fail their checksum")
-        return tensor
-
-    def state(self) -> State:
-        occupied, counts = self.whole("histogram")
-        counters = counts.new_zeros(LogBins.n + 2).index_add_(0, occupied, counts)
-        has_channels = _key(self._stream, "channels") in self._tensors
-        channels = self.whole("channels") if has_channels else None
-        return State(self.whole("moments"), counters, LogBins(), channels=channels)
+    def _mapped(self, entries: dict[str, Any]) -> dict[str, Tensor]:
+        size = self._shard.size
+        data = torch.from_file(str(self._path), False, size, dtype=torch.uint8, device="cpu")
+        return {
+            field: data[begin:end].view(dtype).view(shape)
+            for field, (begin, end, dtype, shape) in entries.items()
+        }
 
     def _damaged(self, sign: str) -> DamagedError:
         return DamagedError(
@@ -138,19 +171,10 @@ class Mapped:
         )
 
 
-def _layouts(runs: list[Tensor]) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    return [(tuple(run.shape[1:]), run.dtype) for run in runs]
-
-
 def _key(stream: Stream, field: str) -> str:
     return f"{stream.name}/{stream.at}/{stream.call}/{field}"
 
 
-def _run_key(stream: Stream, number: int) -> str:
-    return _key(stream, f"rows.{number}" if number else "rows")
-
-
-def _header_digest(path: Path, size: int) -> str:
+def _read_header(path: Path) -> bytes:
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        return short_digest(file.read(min(length, size)))
+        return file.read(min(int.from_bytes(file.read(8), "little"), path.stat().st_size))

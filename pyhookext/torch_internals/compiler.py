@@ -68,6 +68,12 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec  # type: ignore[no-any-return]
 
 
+def without_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Compiled models run eagerly inside it."""
+    is_loaded = _COMPILER in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
+
+
 def guard_on_hooks() -> None:
     """Make compiled code notice hooks. By default it assumes that a module without any stays so."""
     config: Any = torch._dynamo.config

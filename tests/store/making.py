@@ -1,9 +1,14 @@
 """Models, data and references for the store's tests."""
 
+import pytest
 import torch
 from torch import nn
 
 import pyhookext as hx
+
+IGNORING_THE_HINT = pytest.mark.filterwarnings(
+    "ignore:collect runs whole forward passes. stop_early"
+)
 
 
 class Tagger(nn.Module):
@@ -41,7 +46,7 @@ def texts(count=8, size=3, seed=0):
 
 def collect_texts(folder, batches=None, model=None, layers="h.1", **options):
     """By default, with two batches in each shard."""
-    options = {"mask": "attention_mask", "shard_bytes": 4000, **options}
+    options = {"mask": "attention_mask", "shard_bytes": 4000, "stop_early": False, **options}
     batches = texts() if batches is None else batches
     return hx.collect(Tagger() if model is None else model, batches, layers, folder, **options)
 

@@ -37,6 +37,7 @@ def resumed_unevenly(model, batches, folder, rank):
 
 def main(folder, rank):
     warnings.simplefilter("error", Notice)
+    warnings.filterwarnings("ignore", "collect runs whole forward passes")
     distributed.init_process_group(
         "gloo",
         init_method=(folder / "meeting").as_uri(),

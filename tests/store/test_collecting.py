@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyhookext as hx
 from pyhookext.errors import Notice
-from pyhookext.store import drafts
+from pyhookext.store import writing
 from tests.reference import assert_channels, assert_same_bits, assert_stats
 from tests.store.making import (
+    IGNORING_THE_HINT,
     Tagger,
     assert_rows,
     collect_texts,
@@ -24,6 +25,8 @@ from tests.store.making import (
     texts,
 )
 from tests.support import Apply, hook_count, mlp
+
+pytestmark = IGNORING_THE_HINT
 
 
 def identity(name="x"):
@@ -161,12 +164,6 @@ def test_transformer_encoder_that_drops_its_padding(tmp_path):
     torch.testing.assert_close(store["layers.0"][:], expected.repeat(2, 1))
 
 
-def test_layer_with_the_batch_second_is_announced(tmp_path):
-    with pytest.warns(Notice) as notices:
-        hx.collect(nn.GRU(2, 2), [torch.randn(5, 3, 2)], "", tmp_path)
-    assert any("batch_first=False" in str(each.message) for each in notices)
-
-
 @pytest.mark.parametrize("shape", [(), (3,), (2, 4), (0,)])
 @pytest.mark.parametrize(
     "dtype", [torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.int64, torch.bool]
@@ -235,8 +232,8 @@ def test_under_inference_mode(tmp_path):
 
 
 def test_slow_disk_holds_the_model_back(tmp_path, monkeypatch):
-    write, leads = drafts.write_shard, []
-    monkeypatch.setattr(drafts, "write_shard", lambda *a: time.sleep(0.02) or write(*a))
+    write, leads = writing.write_shard, []
+    monkeypatch.setattr(writing, "write_shard", lambda *a: time.sleep(0.02) or write(*a))
 
     def batches():
         for number, batch in enumerate(texts(12)):
@@ -272,6 +269,9 @@ def test_progress_bar(tmp_path, capsys, monkeypatch, progress):
         ({"mask": torch.ones(3, 4)}, "key of the batch or a function"),
         ({"mask": lambda batch: batch["attention_mask"].T}, "batch's 4 samples"),
         ({"ids": lambda batch: batch["ids"]}, "one integer for each"),
+        ({"dtype": torch.float4_e2m1fn_x2}, "cannot hold"),
+        ({"stop_early": "no"}, "to be a bool"),
+        ({"batch_dim": -1}, "at least 0"),
         ({"shard_bytes": 0}, "at least 1"),
         ({"channel_dim": "last"}, "channel_dim"),
     ],

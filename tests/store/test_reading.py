@@ -3,8 +3,6 @@
 import copy
 import os
 import resource
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import pyhookext as hx
-from tests.reference import assert_channels
+from pyhookext.errors import Notice
 from tests.store.making import assert_rows, collect_texts, kept_tokens, shard_files, texts
+from tests.support import Apply
 
 
 def counting(count):
@@ -94,6 +93,52 @@ def test_shuffle_goes_by_its_seed_and_across_shards(tmp_path):
     for batch in first[:100_000].split(500):
         assert torch.bincount(batch // 10_000)[:10].min() > 15
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_one_seed_shuffles_every_layer_alike(tmp_path):
+    model = nn.Sequential(nn.Identity(), Apply(lambda x: x.repeat(1, 16)))
+    store = hx.collect(model, counting(70_001).split(9000), ["0", "1"], tmp_path, shard_bytes=1)
+    options = {"shuffle": True, "seed": 3}
+    narrow = torch.cat(list(store.batches("0", 1000, **options)))
+    wide = torch.cat(list(store.batches("1", 777, buffer_bytes=2**20, **options)))
+    assert torch.equal(narrow.repeat(1, 16), wide)
+    together = zip(*store.batches(["1", "0"], 4096, buffer_bytes=2**22, **options), strict=True)
+    torch.testing.assert_close(list(map(torch.cat, together)), [wide, narrow], rtol=0, atol=0)
+
+
+def test_several_layers_with_their_indices(tmp_path):
+    with pytest.warns(Notice, match="does not fit"):
+        store = collect_texts(tmp_path, layers=["h.0", "h.1", "pool"])
+    ((rows, *places),) = store.batches(["h.0", "h.1"], 2**62, indices=True)
+    for name, found in zip(["h.0", "h.1"], rows, strict=True):
+        torch.testing.assert_close((found, *places), kept_tokens(texts(), name))
+    for names, message in ((["h.0", "pool"], "same samples"), ([], "at least one")):
+        with pytest.raises(hx.Error, match=message):
+            store.batches(names, 4)
+
+
+def test_layers_that_saw_other_samples_are_not_paired(tmp_path):
+    class Either(nn.Sequential):
+        def forward(self, x):
+            return self[int(x[0, 0] > 5)](x)
+
+    model = Either(nn.Identity(), nn.Identity())
+    store = hx.collect(model, counting(12).split(6), ["0", "1"], tmp_path)
+    with pytest.raises(hx.Error, match="same samples"):
+        next(store.batches(["0", "1"], 4))
+
+
+def test_damage_to_one_layer_spares_the_others(tmp_path):
+    x = torch.randn(4, 8)
+    store = hx.collect(nn.Sequential(nn.Identity(), nn.Tanh()), [x], ["0", "1"], tmp_path)
+    assert torch.equal(store["0"][:], x)
+    (path,) = shard_files(tmp_path)
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().index(x.numpy().tobytes()))
+        file.write(b"else")
+    assert torch.equal(store["1"][:], x.tanh())
+    with pytest.raises(hx.Error, match="rows of '0' fail"):
+        store["0"][0]
 
 
 @pytest.mark.slow
@@ -203,20 +248,3 @@ def test_store_outlives_a_change_of_directory(tmp_path, monkeypatch):
     store = collect_texts("new/acts")
     monkeypatch.chdir(tmp_path / "new")
     assert_rows(store["h.1"], kept_tokens(texts()))
-
-
-def version_1_batches():
-    x = torch.arange(36.0).view(3, 4, 3) - 10
-    return [(x[:2], x[:2, :, 0] % 2 == 0), (x[2:, :3], torch.tensor([[0, 1, 1]]))]
-
-
-def test_format_version_1(tmp_path):
-    """The stored run broke off after one batch, so its digests are put to the test as well."""
-    folder = shutil.copytree(Path(__file__).parent / "stored" / "version1", tmp_path / "copy")
-    stored = shard_files(folder)[0].stat().st_ino
-    store = hx.collect(nn.Sequential(nn.ReLU()), version_1_batches(), "0", folder, mask=1)
-    expected = torch.cat([x[mask.bool()] for x, mask in version_1_batches()]).relu()
-    places = torch.tensor([0, 0, 1, 1, 2, 2]), torch.tensor([0, 2, 0, 2, 1, 2])
-    assert_rows(store["0"], (expected, *places))
-    assert_channels(store.stats("0"), [expected], 1)
-    assert shard_files(folder)[0].stat().st_ino == stored

@@ -10,21 +10,23 @@ from torch.utils.data import DataLoader
 
 import pyhookext as hx
 from pyhookext.errors import Notice
-from pyhookext.store import drafts, writer
+from pyhookext.store import writing
 from pyhookext.store.fingerprints import fingerprint
 from tests.reference import assert_channels
 from tests.store.making import (
+    IGNORING_THE_HINT,
     Tagger,
     assert_rows,
     collect_texts,
     contents,
-    count_calls,
     failing_after,
     kept_tokens,
     shard_files,
     texts,
 )
-from tests.support import mlp
+from tests.support import Apply, mlp
+
+pytestmark = IGNORING_THE_HINT
 
 
 def break_off(folder, count=5, error=RuntimeError):
@@ -33,17 +35,20 @@ def break_off(folder, count=5, error=RuntimeError):
 
 
 def assert_resumes(folder, passes):
+    """`passes` counts the batches that were not stored. One that was is run again."""
     model, expected = Tagger(), kept_tokens(texts())
-    calls = count_calls(model)
+    sizes = []
+    model.embed.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     store = collect_texts(folder, iter(texts()), model)
-    assert (store.finished, len(calls)) == (True, passes)
+    # The one trial pass has two samples.
+    assert (store.finished, sizes.count(3), sizes.count(2)) == (True, min(passes + 1, 8), 1)
     assert_rows(store["h.1"], expected)
     assert_channels(store.stats("h.1"), [expected[0]], 1)
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("count", [0, 1, 5, 8])
-def test_no_batch_is_run_twice_after_an_exception(tmp_path, count, error):
+def test_only_one_batch_is_run_twice_after_an_exception(tmp_path, count, error):
     break_off(tmp_path, count, error)
     assert_resumes(tmp_path, 8 - count)
     before = contents(tmp_path)
@@ -52,21 +57,21 @@ def test_no_batch_is_run_twice_after_an_exception(tmp_path, count, error):
 
 
 def test_interrupt_in_the_middle_of_a_batch(tmp_path, monkeypatch):
-    row_sums, calls = drafts.row_sums, iter(range(99))
+    checksums, calls = writing.checksums, iter(range(99))
 
-    def interrupted(rows):
+    def interrupted(*rows):
         if next(calls) == 3:
             raise KeyboardInterrupt
-        return row_sums(rows)
+        return checksums(*rows)
 
-    monkeypatch.setattr(drafts, "row_sums", interrupted)
+    monkeypatch.setattr(writing, "checksums", interrupted)
     with pytest.raises(KeyboardInterrupt):
         collect_texts(tmp_path)
     assert_resumes(tmp_path, 6)
 
 
 def test_slow_run_writes_shards_that_are_not_full(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_SECONDS_PER_SHARD", 0)
+    monkeypatch.setattr(writing, "_SECONDS_PER_SHARD", 0)
     collect_texts(tmp_path, shard_bytes=2**30)
     assert len(shard_files(tmp_path)) == 8
 
@@ -137,6 +142,91 @@ def test_other_call_is_refused_and_changes_nothing(tmp_path, options, message):
     with pytest.raises(hx.Error, match=message):
         collect_texts(tmp_path, **options)
     assert contents(tmp_path) == before
+    assert_resumes(tmp_path, 3)
+
+
+def activated(activation):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), activation)
+
+
+@pytest.mark.parametrize("lost", [False, True])
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        (nn.ReLU(), "differs from the stored rows"),
+        (nn.GELU("tanh"), "differs from the stored rows"),
+        (Apply(lambda x: nn.functional.gelu(x) / (x > 0)), "stored"),
+        (Apply(lambda x: nn.functional.gelu(x)[:, :5]), "other rows"),
+        (Apply(lambda x: (nn.functional.gelu(x), x)), "'1:1' is not among"),
+    ],
+)
+def test_other_code_is_refused_and_changes_nothing(tmp_path, changed, message, lost):
+    # The mask keeps nothing of the first batch.
+    batches = [(torch.randn(3, 4), torch.arange(3) < number) for number in (0, 1, 2, 3)]
+    options = {"layers": "1", "to": tmp_path, "mask": 1, "shard_bytes": 1}
+    hx.collect(activated(nn.GELU()), batches, **options)
+    if lost:
+        shard_files(tmp_path)[1].unlink()
+    before = contents(tmp_path)
+    with pytest.raises(hx.Error, match=f"was run again.*{message}"):
+        hx.collect(activated(changed), batches, **options)
+    assert contents(tmp_path) == before
+    assert len(hx.collect(activated(nn.GELU()), batches, **options)["1"][:]) == 6
+
+
+def test_tensor_that_the_layer_has_stopped_giving_is_missed(tmp_path):
+    hx.collect(Apply(lambda x: (x, x)), [torch.eye(3)], "", tmp_path)
+    with pytest.raises(hx.Error, match="':1' is missing"):
+        hx.collect(Apply(lambda x: x), [torch.eye(3)], "", tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_rounding_is_no_change_of_code(tmp_path, dtype):
+    batches = [torch.randn(64, 512)]
+    batches[0][0, :2] = torch.tensor([torch.nan, torch.inf])
+    for factor in (1, 1 + 1e-6):
+        model = Apply(lambda x, factor=factor: x * factor)
+        assert hx.collect(model, batches, "", tmp_path, dtype=dtype).finished
+    with pytest.raises(hx.Error, match="differs"):
+        hx.collect(Apply(lambda x: x * 1.02), batches, "", tmp_path, dtype=dtype)
+
+
+def test_model_that_draws_random_numbers_is_compared_roughly(tmp_path):
+    batches = [torch.randn(4, 64)]
+
+    def collect(offset):
+        model = Apply(lambda x: x + offset + 0.01 * torch.randn_like(x))
+        return hx.collect(model, batches, "", tmp_path, batch_dim=0)
+
+    collect(0)
+    with pytest.warns(Notice, match="draws random numbers"):
+        assert collect(0).finished
+    with pytest.raises(hx.Error, match="differs"):
+        collect(1)
+
+
+def test_what_a_killed_run_left_is_cleared(tmp_path):
+    break_off(tmp_path, 8)
+    kept = shard_files(tmp_path)
+    for name in ("shard-000004.safetensors", ".shard-000004.safetensors.0a1b.tmp", ".tmpAb12Cd"):
+        (tmp_path / "rank-00000" / name).write_bytes(b"half")
+    assert_resumes(tmp_path, 0)
+    assert {each.name for each in set(contents(tmp_path)) - set(kept)} <= {"lock", "manifest.jsonl"}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text + b"\n",
+        lambda text: text.replace(b"\n", b"\r\n \r\n"),
+        lambda text: b"\xef\xbb\xbf" + text,
+    ],
+)
+def test_manifest_that_an_editor_saved(tmp_path, edit):
+    break_off(tmp_path)
+    path = tmp_path / "rank-00000/manifest.jsonl"
+    path.write_bytes(edit(path.read_bytes()))
     assert_resumes(tmp_path, 3)
 
 

@@ -1,4 +1,4 @@
-"""A pass ends early only where that loses no call."""
+"""Passes run whole unless the user says otherwise."""
 
 import functools
 
@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import pyhookext as hx
 from pyhookext.errors import Notice
 from tests.replicas import HARDWARE, Machine
 from tests.store.making import (
+    IGNORING_THE_HINT,
     Tagger,
     assert_rows,
     collect_texts,
@@ -32,16 +32,6 @@ class Parts(nn.Module):
         super().__init__()
         self.h = nn.ModuleList(nn.Linear(3, 3) for _ in range(2))
         self.between, self.head = nn.Tanh(), nn.Linear(3, 1)
-        self.listed = [self.h[0]]
-        self.bound = functools.partial(self.h[0])
-        self.closure = lambda x: self.h[0](x)
-
-    def first(self, x):
-        return self.h[0](x)
-
-    @property
-    def layer(self):
-        return self.h[0]
 
 
 def model_of(forward):
@@ -63,30 +53,8 @@ def loop(self, x):
     return self.head(x)
 
 
-def enumerated(self, x):
-    for number, (block, _) in enumerate(zip(self.h[: len(self.h)], "ab", strict=True)):
-        x = block(x) + self.h[number].bias
-    return self.head(x)
-
-
-def indexed(self, x):
-    for number in range(len(self.h)):
-        block = self.h[number]
-        x = block(x)
-    return self.head(x)
-
-
 def twice(self, x):
-    return self.head(self.first(self.between(self.h[0](x))))
-
-
-def either_way(self, x):
-    x = checkpoint(self.h[0], x, use_reentrant=False) if x.any() else self.h[0](x)
-    return self.head(x)
-
-
-def comprehension(self, x):
-    return self.head(sum(block(x) for block in self.h))
+    return self.head(self.h[0](self.between(self.h[0](x))))
 
 
 def catching(self, x):
@@ -97,13 +65,11 @@ def catching(self, x):
     return self.head(x)
 
 
-@pytest.mark.parametrize(
-    "forward", [loop, enumerated, indexed, twice, either_way, comprehension, catching]
-)
+@pytest.mark.parametrize("forward", [loop, twice, catching])
 def test_stops_after_the_first_pass(tmp_path, forward):
     model = model_of(forward)
     expected, head_calls = outputs(model, "h.0", BATCHES), count_calls(model.head)
-    assert_calls(hx.collect(model, BATCHES, "h.0", tmp_path), expected)
+    assert_calls(hx.collect(model, BATCHES, "h.0", tmp_path, stop_early=True), expected)
     assert len(head_calls) == 1
 
 
@@ -118,101 +84,14 @@ def rounds(self, x):
             x = block(x)
 
 
-def while_loop(self, x):
-    left = int(x[0, 0])
-    while left >= 0:
-        x, left = self.between(self.first(x)), left - 1
+def again_if_any(forward):
+    return functools.wraps(forward)(
+        lambda self, x: (forward(self, x), x.any() and forward(self, x))
+    )
 
 
-def computed_index(self, x):
-    for number in range(1 + int(x[0, 0])):
-        x = self.h[number * 0](x)
-
-
-def changed_counter(self, x):
-    for number in range(1 + int(x[0, 0])):
-        number *= 0  # noqa: PLW2901
-        x = self.h[number](x)
-
-
-def recursion(self, x):
-    self.h[0](x)
-    return self.forward(x - 1) if x.any() else x
-
-
-def loop_variable(self, x):
-    for block in reversed(self.h):
-        block(x)
-    return x.any() and block(x)
-
-
-def kept_from_last_round(self, x):
-    before = None
-    for block in self.h:
-        block(x)
-        if before and x.any():
-            before(x)
-        before = block
-
-
-def inner_function(self, x):
-    def again():
-        self.h[0](x)
-
-    again()
-    return x.any() and again()
-
-
-def through_list(self, x):
-    return self.h[0](x), x.any() and self.listed[0](x)
-
-
-def through_partial(self, x):
-    return self.h[0](x), x.any() and self.bound(x)
-
-
-def through_closure(self, x):
-    return self.h[0](x), x.any() and self.closure(x)
-
-
-def through_property(self, x):
-    return self.h[0](x), x.any() and self.layer(x)
-
-
-def through_function(self, x):
-    return self.h[0](x), x.any() and Parts.first(self, x)
-
-
-def through_getattr(self, x):
-    return self.h[0](x), x.any() and getattr(self, "h".lower())[0](x)
-
-
-def through_vars(self, x):
-    return self.h[0](x), x.any() and self.__dict__["_modules"]["h"][0](x)
-
-
-def through_call(self, x):
-    return self.h[0](x), x.any() and self.h[0].__call__(x)
-
-
-def through_result(self, x):
-    return self.h[0](x), x.any() and self.h[0].float()(x)
-
-
-def through_submodule(self, x):
-    return self.h[0](x), x.any() and self.get_submodule("h.0")(x)
-
-
-@pytest.mark.filterwarnings("ignore:collect runs whole forward passes")
-@pytest.mark.parametrize(
-    "forward",
-    [
-        *(branch, rounds, while_loop, computed_index, changed_counter, recursion, loop_variable),
-        *(kept_from_last_round, inner_function, through_list, through_partial, through_closure),
-        *(through_property, through_function, through_getattr, through_vars, through_submodule),
-        *(through_call, through_result),
-    ],
-)
+@IGNORING_THE_HINT
+@pytest.mark.parametrize("forward", [branch, rounds, again_if_any(loop)])
 def test_call_that_only_some_batches_make_is_kept(tmp_path, forward):
     model = model_of(forward)
     expected = outputs(model, "h.0", BATCHES)
@@ -230,30 +109,26 @@ def test_layer_that_calls_itself(tmp_path):
         assert len(hx.collect(model, BATCHES, "0", tmp_path).calls("0")) == 3
 
 
-def test_first_pass_shows_a_call_that_the_source_hides(tmp_path):
+def test_call_from_a_hook_is_kept(tmp_path):
     model = model_of(loop)
     model.head.register_forward_hook(lambda _, args, __: model.h[0](args[0]))
     with pytest.warns(Notice, match="whole forward passes"):
         assert_calls(hx.collect(model, BATCHES, "h.0", tmp_path), outputs(model, "h.0", BATCHES))
 
 
-def without_source():
-    found = {}
-    exec("def forward(self, x): return self.head(self.h[0](x))", found)
-    return model_of(found["forward"])
-
-
-def test_whole_passes_are_announced_once(tmp_path):
-    with pytest.warns(Notice, match="stop_early=True") as notices:
-        hx.collect(without_source(), BATCHES, "h.0", tmp_path)
+def test_what_stopping_would_save_is_said_once(tmp_path):
+    model = model_of(loop)
+    with pytest.warns(Notice, match=r"stop_early=True .* save about \d+%") as notices:
+        hx.collect(model, BATCHES, "h.0", tmp_path / "first")
     assert len(notices) == 1
+    assert hx.collect(model, BATCHES, "head", tmp_path / "last").finished
 
 
 @pytest.mark.parametrize(("stop_early", "whole_passes"), [(True, 1), (False, len(BATCHES))])
 def test_user_decides(tmp_path, stop_early, whole_passes):
-    model = without_source()
+    model, options = model_of(loop), {"stop_early": stop_early, "batch_dim": 0}
     expected, head_calls = outputs(model, "h.0", BATCHES), count_calls(model.head)
-    assert_calls(hx.collect(model, BATCHES, "h.0", tmp_path, stop_early=stop_early), expected)
+    assert_calls(hx.collect(model, BATCHES, "h.0", tmp_path, **options), expected)
     assert len(head_calls) == whole_passes
 
 
@@ -275,13 +150,14 @@ def rewrapping(self, x):
 def test_model_that_catches_everything(tmp_path, forward):
     model = model_of(forward)
     with pytest.warns(Notice, match="does not let them be stopped"):
-        assert_calls(hx.collect(model, BATCHES, "h.0", tmp_path), outputs(model, "h.0", BATCHES))
+        store = hx.collect(model, BATCHES, "h.0", tmp_path, stop_early=True)
+    assert_calls(store, outputs(model, "h.0", BATCHES))
 
 
 def test_stops_at_an_input_before_the_layer_runs(tmp_path):
     model = Tagger()
     inner_calls = count_calls(model.h[2][0])
-    store = collect_texts(tmp_path, model=model, layers="h.2", at="input")
+    store = collect_texts(tmp_path, model=model, layers="h.2", at="input", stop_early=True)
     assert_rows(store["h.2"], kept_tokens(texts(), "h.1"))
     assert len(inner_calls) == 1
 
@@ -292,7 +168,7 @@ def test_data_parallel(tmp_path, monkeypatch, hardware, size):
     model, batches = Tagger(), texts(size=size)
     expected, pool_calls = kept_tokens(batches), count_calls(model.pool)
     wrapper = Machine(hardware, monkeypatch).wrap(model, [0, 1])
-    rows = collect_texts(tmp_path, batches, wrapper)["h.1"]
+    rows = collect_texts(tmp_path, batches, wrapper, stop_early=True)["h.1"]
     torch.testing.assert_close((rows[:], rows.samples, rows.tokens), expected)
     assert len(pool_calls) == min(size, 2)
 
@@ -300,15 +176,18 @@ def test_data_parallel(tmp_path, monkeypatch, hardware, size):
 def test_error_in_one_replica_is_not_hidden_by_the_stop_of_another(tmp_path, monkeypatch):
     batches = texts(size=4)
     batches[3]["ids"][3, 0] = 99
+    wrapper = Machine("cpu", monkeypatch).wrap(Tagger(), [0, 1])
     with pytest.raises(IndexError, match="replica 1"):
-        collect_texts(tmp_path, batches, Machine("cpu", monkeypatch).wrap(Tagger(), [0, 1]))
+        collect_texts(tmp_path, batches, wrapper, stop_early=True)
 
 
 @pytest.mark.slow
 def test_compiled_model(tmp_path):
     batches = texts(9)[::3]
     model = torch.compile(Tagger(), backend="aot_eager", fullgraph=True)
-    assert_rows(collect_texts(tmp_path, batches, model)["h.1"], kept_tokens(batches))
+    assert_rows(
+        collect_texts(tmp_path, batches, model, stop_early=True)["h.1"], kept_tokens(batches)
+    )
     assert model(**batches[0]).shape == (3, 2)
     # The wrapper is no part of the recipe.
     assert collect_texts(tmp_path, batches).finished
@@ -329,5 +208,5 @@ def test_transformers(tmp_path, kind, layer, last):
     batches = [{"input_ids": each.pop("ids"), **each} for each in texts(3)]
     expected = kept_tokens(batches, layer, model)
     last_calls = count_calls(model.get_submodule(last))
-    assert_rows(collect_texts(tmp_path, batches, model, layer)[layer], expected)
+    assert_rows(collect_texts(tmp_path, batches, model, layer, stop_early=True)[layer], expected)
     assert len(last_calls) == 1
