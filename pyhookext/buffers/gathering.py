@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from pyhookext.buffers.keeper import Found
+from pyhookext.buffers.sink import Stored
 from pyhookext.errors import InvalidValueError, NoDataError
 from pyhookext.hooks.passes import Split
 
@@ -14,12 +14,12 @@ class AmbiguousError(InvalidValueError):
     """A site has several tensors where one was asked for."""
 
 
-def by_call(found: Iterable[Found]) -> list[list[Found]]:
+def by_call(stored: Iterable[Stored]) -> list[list[Stored]]:
     """The shards of each call. A call that left nothing, having got no gradient, has none."""
-    found = list(found)
-    count = max((each.call.counter or [1])[0] for each in found) if found else 0
-    calls: list[list[Found]] = [[] for _ in range(count)]
-    for each in found:
+    stored = list(stored)
+    count = max((each.call.counter or [1])[0] for each in stored) if stored else 0
+    calls: list[list[Stored]] = [[] for _ in range(count)]
+    for each in stored:
         calls[each.call.number].append(each)
     return calls
 
@@ -36,16 +36,16 @@ def pick(name: str, count: int, call: int | None) -> int:
     return call or 0
 
 
-def read_shards(found: list[Found]) -> list[Tensor | None]:
-    split = found[0].call.split if found else None
+def read_shards(stored: list[Stored]) -> list[Tensor | None]:
+    split = stored[0].call.split if stored else None
     shards: list[Tensor | None] = [None] * (split.shards if split else 1)
-    for call, track in found:
-        shards[call.shard] = track.read(call.during.serial)
+    for call, buffer in stored:
+        shards[call.shard] = buffer.read(call.during.serial)
     return shards
 
 
-def read_whole(name: str, found: list[Found]) -> Tensor | None:
-    shards, split = read_shards(found), found[0].call.split if found else None
+def read_whole(name: str, stored: list[Stored]) -> Tensor | None:
+    shards, split = read_shards(stored), stored[0].call.split if stored else None
     if split is None:
         return shards[0]
     present = [each for each in shards if each is not None]

@@ -21,6 +21,7 @@ from pyhookext.hooks.tensors import Suffixed
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.torch_internals import (
     in_function_forward,
+    in_fx_trace,
     in_plain_eager,
     in_plain_forward,
     is_batched,
@@ -104,7 +105,7 @@ class Attachment:
             self._layers.restore(named, hooks)
 
     def cross(self, name: str, side: str, in_graph: bool) -> None:
-        if self.passes is None or not (in_plain_forward() or _is_real_forward()):
+        if self.passes is None or not (in_plain_forward() or _is_real_forward()) or in_fx_trace():
             return
         if side == "leave":
             self.passes.leave(name)
@@ -141,6 +142,8 @@ class Attachment:
     ) -> None:
         """`call_id` is given where the tensors come from inside a compiled graph."""
         if self.suspended or (self.sink.paused and not _in_cuda_graph(tensors)):
+            return None
+        if not tensors and in_fx_trace():
             return None
         call: Call | None
         if in_plain_forward():
@@ -271,4 +274,6 @@ def _deliver_gradient(
             attachment.deliver(site, gradient, call)
 
 
-never_compile_alone(_deliver_gradient)
+# A compiled function may run a backward pass, or attach and close.
+for _function in (_deliver_gradient, Attachment.__init__, Attachment.close):
+    never_compile_alone(_function)

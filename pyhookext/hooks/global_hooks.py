@@ -21,9 +21,8 @@ def acquire(user: LayerHooks) -> None:
     global _open  # noqa: PLW0603
     with _lock:
         _open = [*(each for each in _open if each()), weakref.ref(user)]
-        for install in (_watch_assignments, passes.intercept_data_parallel, compiled.prepare)[
-            len(_undo) :
-        ]:
+        installers = _listen_for_assignments, passes.intercept_data_parallel, compiled.prepare
+        for install in installers[len(_undo) :]:  # An interrupt may have left some undone.
             _undo.append(install())
 
 
@@ -35,7 +34,7 @@ def release(user: LayerHooks) -> None:
             _undo.pop()()
 
 
-def _watch_assignments() -> Callable[[], None]:
+def _listen_for_assignments() -> Callable[[], None]:
     return nn.modules.module.register_module_module_registration_hook(_child_assigned).remove
 
 

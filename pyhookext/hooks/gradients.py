@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from pyhookext import torch_internals
@@ -31,7 +31,7 @@ class LeafHooks:
         hook = self._hooks.get((key, id(leaf)))
         if hook is None:
             hook = self._hooks[key, id(leaf)] = _LeafHook(leaf)
-        hook.expect(deliver)
+        hook.expect(leaf, deliver)
 
     def remove_all(self) -> None:
         for hook in list(self._hooks.values()):
@@ -42,30 +42,32 @@ class _LeafHook:
     """Each forward call is owed a backward pass. Any further one is of an unrelated graph."""
 
     def __init__(self, leaf: Tensor) -> None:
-        self._leaf = weakref.ref(leaf)
-        self._owed, self._version_at_backward = 0, -1
+        self._owed = 0
+        self._versioned: Tensor | None = None
+        self._version_at_backward: int | None = None
         self.handle: RemovableHandle = leaf.register_hook(unserializable_hook(self))
 
-    def expect(self, deliver: Deliver) -> None:
+    def expect(self, leaf: Tensor, deliver: Deliver) -> None:
         self._expire()
-        self._deliver, self._version_at_backward = deliver, -1
+        if self._owed and self._versioned is None and type(leaf) in (Tensor, nn.Parameter):
+            self._versioned = _sharing_version(leaf)
+        self._deliver, self._version_at_backward = deliver, None
         self._owed += 1
 
     def __call__(self, gradient: Tensor) -> None:
         self._expire()
-        if self._owed and (leaf := self._leaf()) is not None:
+        if self._owed:
             self._owed -= not torch_internals.backward_keeps_graph()
-            self._version_at_backward = torch_internals.version(leaf)
+            self._version_at_backward = self._version()
             self._deliver(gradient)
 
     def _expire(self) -> None:
         """One backward pass may serve several calls. An update of the leaf shows that it has."""
-        leaf = self._leaf()
-        if leaf is not None and self._version_at_backward not in (
-            -1,
-            torch_internals.version(leaf),
-        ):
+        if self._version_at_backward not in (None, self._version()):
             self._owed = 0
+
+    def _version(self) -> int | None:
+        return None if self._versioned is None else torch_internals.version(self._versioned)
 
 
 def hook_result(
@@ -88,11 +90,7 @@ def hook_result(
         owns_base = _is_linear_result(tensor, base)
     else:
         owns_base = _is_new(base, tensors_in(*arguments))
-    versioned = tensor
-    if not traced:
-        # Shares the view's version counter, without keeping its memory.
-        versioned = tensor.detach()
-        versioned.data = versioned.new_empty(0)
+    versioned = tensor if traced else _sharing_version(tensor)
     _hook_view(tensor, base if owns_base else None, versioned, key, deliver, traced)
     return True
 
@@ -130,6 +128,13 @@ def _hook_view(
                 deliver(gradient.as_strided(*view_layout))
 
     set_gradient_hook(own_base, (key, "base"), from_base)
+
+
+def _sharing_version(tensor: Tensor) -> Tensor:
+    """An empty tensor that in-place ops on `tensor` count in, and that keeps nothing alive."""
+    alias = tensor.detach()
+    alias.data = alias.new_empty(0)
+    return alias
 
 
 def _is_new(base: Tensor, inputs: Iterable[Tensor]) -> bool:

@@ -65,18 +65,19 @@ class LayerHooks:
 
     def child_assigned(self, parent: nn.Module, attribute: str, child: nn.Module | None) -> None:
         """Torch is about to set a child. Only that part is visited: PEFT sets thousands."""
-        if not self._tree.names_of(parent):
+        if not (names := self._tree.names_of(parent)):
             return
+
+        def part(module: nn.Module | None) -> Named:
+            paths = [join(name, attribute) for name in names]
+            return {} if module is None else dict(x for p in paths for x in named_layers(module, p))
+
         with self._lock:
-            before: Named = {}
-            after: Named = {}
-            for name in self._tree.names_of(parent):
-                for named, module in ((before, child_table(parent).get(attribute)), (after, child)):
-                    named.update(
-                        () if module is None else named_layers(module, join(name, attribute))
-                    )
+            if not self._tree.names_of(parent):
+                return  # Another thread has closed it meanwhile.
+            before, after = part(child_table(parent).get(attribute)), part(child)
             _, lost = self._update(after, before)
-            self._tree.add(after)
+            self._tree.replace(before, after)
         self._announce([], lost)
 
     def detach(self) -> None:
@@ -112,34 +113,37 @@ class LayerHooks:
 
     def _update(self, named: Named, before: Iterable[str]) -> tuple[list[str], list[str]]:
         """Hook `named` in place of `before`. Returns the layers newly hooked, and those lost."""
-        lost = [x for x in before if x not in named and x in self._installed]
+        gone = [name for name in before if name not in named and name in self._installed]
         moved = [name for name, x in named.items() if self._tree.named.get(name) is not x]
-        copied = self._remove_copies(named[name] for name in moved)
-        for name in (*lost, *moved):
+        carried_over = self._remove_copies(named[name] for name in moved)
+        for name in (*gone, *moved):
             self._unhook(name)
 
-        matching = self._selection.among(named)
-        known = {name: module for name, module in named.items() if name in self._sites.kinds}
-        known_ids = set(map(id, known.values()))
-        chosen = {
-            name: module
-            for name, module in named.items()
-            if name in known
-            or (name in matching and id(module) not in known_ids and not self._observes(module))
-        }
-        seen_so_far = {*self._installed, *copied}
+        chosen = self._choose(named)
+        unseen = [x for x in chosen if x not in self._installed and x not in carried_over]
         self._sites.update(named, chosen)
         outer = ancestors(named, chosen) if self._routed else {}
         for name, module in named.items():
             kinds = self._layer_kinds if name in chosen else []
             self._hook(name, module, [*kinds, LeaveHook, EnterHook] if name in outer else kinds)
 
-        reasons = {name: _GONE for name in lost if name in self._sites.kinds}
-        reasons |= {name: f"it {SCRIPTED}" for name in chosen if is_scripted(chosen[name])}
-        for name, reason in reasons.items():
+        lost = {name: _GONE for name in gone if name in self._sites.kinds}
+        lost |= {name: f"it {SCRIPTED}" for name in chosen if is_scripted(chosen[name])}
+        for name, reason in lost.items():
             self._sites.lose(name, reason)
-        new = [x for x in chosen if x in self._installed and x not in seen_so_far]
-        return [x for x in new if not is_never_called(chosen[x])], list(reasons)
+        new = [x for x in unseen if x in self._installed and not is_never_called(chosen[x])]
+        return new, list(lost)
+
+    def _choose(self, named: Named) -> Named:
+        """The names chosen earlier, and the matches whose module has no such name."""
+        known = self._sites.kinds
+        taken = {id(module) for name, module in named.items() if name in known}
+        new = {
+            name
+            for name, module in self._selection.among(named).items()
+            if id(module) not in taken and not self._observes(module)
+        }
+        return {name: module for name, module in named.items() if name in known or name in new}
 
     def _hook(self, name: str, module: nn.Module, kinds: list[type[ModuleHook]]) -> None:
         if kinds == [type(each.hook()) for each in self._installed.get(name, ())]:
@@ -165,24 +169,17 @@ class LayerHooks:
         self._installed.pop(name, None)
 
     def _observes(self, module: nn.Module) -> bool:
-        return any(
-            type(x) in self._layer_kinds and self._owns(x) for x in hook_tables.hooks_of(module)
-        )
+        hooks = [x for x in hook_tables.hooks_of(module) if type(x) in self._layer_kinds]
+        return any(hook.listener is self._listener() for hook in hooks)
 
     def _remove_copies(self, modules: Iterable[nn.Module]) -> set[str]:
         """Quantisation and fusing carry hooks over to the new layer. Returns their names."""
-        return {
-            hook.name
-            for module in modules
-            if not is_scripted(module)
-            for hook in hook_tables.remove_copies(module, self._owns_or_owned)
-        }
 
-    def _owns(self, hook: Any) -> bool:
-        return isinstance(hook, ModuleHook) and hook.listener is self._listener()
+        def is_ours_or_silenced(hook: Any) -> bool:
+            return isinstance(hook, ModuleHook) and hook.listener in (self._listener(), None)
 
-    def _owns_or_owned(self, hook: Any) -> bool:
-        return isinstance(hook, ModuleHook) and hook.listener in (self._listener(), None)
+        removed = (hook_tables.remove_copies(module, is_ours_or_silenced) for module in modules)
+        return {hook.name for hooks in removed for hook in hooks}
 
     def _announce(self, late: list[str], lost: list[str]) -> None:
         for name in lost:

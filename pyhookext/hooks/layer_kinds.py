@@ -26,12 +26,20 @@ def is_computing_layer(name: str, module: nn.Module) -> bool:
         or isinstance(module, nn.MultiheadAttention)
         or _PARAMETRIZATIONS in own
         or any(isinstance(x, nn.ParameterList | nn.ParameterDict) for x in own.values())
+        or _may_use_weights_of_leaves(module)
         or all(name == _OUTPUT_OBSERVER or _is_helper(x) for name, x in own.items())
     )
 
 
 def is_never_called(module: nn.Module) -> bool:
     return _forward_of(module) is nn.Module.forward or type_name(module).endswith(_NEVER_CALLED)
+
+
+def _may_use_weights_of_leaves(module: nn.Module) -> bool:
+    """As in `F.linear(x, self.proj.weight)`. Where it only reads a dtype, one more site is seen."""
+    code = getattr(_forward_of(module), "__code__", None)
+    names_a_weight = code is not None and "weight" in code.co_names
+    return names_a_weight and not any(map(children, module.children()))
 
 
 def _is_helper(module: nn.Module) -> bool:

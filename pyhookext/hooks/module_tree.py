@@ -16,9 +16,11 @@ class ModuleTree:
         self._names: dict[int, dict[str, None]] = {}
         self._parents: list[weakref.ref[nn.Module]] = []
         self._layout: object = None
-        self.add(named)
+        self.replace({}, named)
 
-    def add(self, named: Named) -> None:
+    def replace(self, before: Named, named: Named) -> None:
+        for name in before.keys() - named.keys():
+            self.named.pop(name, None)
         self.named.update(named)
         for name, module in named.items():
             self._names.setdefault(id(module), {})[name] = None

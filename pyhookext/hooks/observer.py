@@ -14,6 +14,8 @@ _Observer = TypeVar("_Observer", bound="Observer")
 
 
 class Observer:
+    """Open until `close()`, or until its `with` block ends."""
+
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
 

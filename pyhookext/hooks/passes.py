@@ -53,7 +53,7 @@ UNROUTED = Call(Pass(None, 0))
 
 
 @dataclass
-class Lane:
+class PassState:
     """How far one thread or one replica has come."""
 
     next_pass: Callable[[], Pass]
@@ -92,73 +92,73 @@ class PassTracker:
         with _registry_lock:
             _trackers.add(self)
 
-    def lane(self) -> Lane:
-        lane: Lane | None = _replica.lanes.get(self) or getattr(self._threads, "lane", None)
-        if lane is None:
+    def state(self) -> PassState:
+        state: PassState | None = _replica.states.get(self) or getattr(self._threads, "state", None)
+        if state is None:
             if not (self._made_in_replica or _replica.place) and call_stack.in_parallel_apply():
                 warnings.warn(_UNKNOWN_SPLIT, Notice, stacklevel=2)
             owner, serials = threading.current_thread(), itertools.count()
-            lane = self._threads.lane = Lane(lambda: Pass(owner, next(serials)))
-        return lane
+            state = self._threads.state = PassState(lambda: Pass(owner, next(serials)))
+        return state
 
     def enter(self, name: str, in_graph: bool) -> bool:
         """Returns whether this call begins a pass."""
-        lane = self.lane()
-        in_model = lane.in_model()
-        if in_model and lane.outermost == name:
-            lane.recursions += 1
+        state = self.state()
+        in_model = state.in_model()
+        if in_model and state.outermost == name:
+            state.recursions += 1
         elif name == "" or not in_model:
-            before = lane.current
-            self._enter_from_outside(lane, name)
-            lane.frame = call_stack.module_call(in_graph)
-            lane.outermost, lane.recursions = name, 0
-            return lane.current is not before
+            before = state.current
+            self._enter_from_outside(state, name)
+            state.frame = call_stack.module_call(in_graph)
+            state.outermost, state.recursions = name, 0
+            return state.current is not before
         return False
 
     def leave(self, name: str) -> None:
-        lane = self.lane()
-        if lane.outermost == name and lane.recursions:
-            lane.recursions -= 1
-        elif lane.outermost == name:
-            lane.outermost = lane.frame = None
+        state = self.state()
+        if state.outermost == name and state.recursions:
+            state.recursions -= 1
+        elif state.outermost == name:
+            state.outermost = state.frame = None
 
     def forget_running_call(self) -> None:
         """For when no `leave` will come. The frame would keep the model and its inputs alive."""
-        if lane := getattr(self._threads, "lane", None):
-            lane.outermost = lane.frame = None
+        if state := getattr(self._threads, "state", None):
+            state.outermost = state.frame = None
 
     def call(self, name: str, side: str) -> Call:
-        lane, key = self.lane(), (name, side)
+        state, key = self.state(), (name, side)
         # Only a repeated call is worth a look at the stack.
-        if lane.outermost is None or (key in lane.calls and not lane.in_model()):
-            self._enter_from_outside(lane, key)
-        assert lane.current is not None
-        if lane.joined:
-            lane.joined = False
-            self._on_pass(lane.current, lane.shard)
-        counter = lane.calls.setdefault(key, [0])
+        if state.outermost is None or (key in state.calls and not state.in_model()):
+            self._enter_from_outside(state, key)
+        assert state.current is not None
+        if state.joined:
+            state.joined = False
+            self._on_pass(state.current, state.shard)
+        counter = state.calls.setdefault(key, [0])
         counter[0] += 1
-        return Call(lane.current, counter[0] - 1, lane.shard, lane.split, None, counter)
+        return Call(state.current, counter[0] - 1, state.shard, state.split, None, counter)
 
     def tap(self, name: str) -> Call:
         """A tap outside the model has passes of its own, so that it ends none of the model's."""
-        lane = self.lane()
-        if lane.in_model() or lane.split is not None:
+        state = self.state()
+        if state.in_model() or state.split is not None:
             return self.call(name, "tap")
         own = Pass(name, next(self._tap_serials.setdefault(name, itertools.count())))
         self._on_pass(own, 0)
         return Call(own)
 
-    def _enter_from_outside(self, lane: Lane, entry: Hashable) -> None:
-        if lane.current is None or entry == "" or entry in lane.entries or "" in lane.entries:
-            lane.current, lane.entries, lane.calls = lane.next_pass(), set(), {}
-            self._on_pass(lane.current, lane.shard)
-        lane.entries.add(entry)
+    def _enter_from_outside(self, state: PassState, entry: Hashable) -> None:
+        if state.current is None or entry == "" or entry in state.entries or "" in state.entries:
+            state.current, state.entries, state.calls = state.next_pass(), set(), {}
+            self._on_pass(state.current, state.shard)
+        state.entries.add(entry)
 
 
 class _ReplicaThread(threading.local):
     def __init__(self) -> None:
-        self.lanes: dict[PassTracker, Lane] = {}
+        self.states: dict[PassTracker, PassState] = {}
         self.place: tuple[int, Split] | None = None
 
 
@@ -181,10 +181,10 @@ def own_part(mask: Mask) -> Mask:
 
 
 def intercept_data_parallel() -> Callable[[], None]:
-    return torch_internals.intercept_parallel_apply(_apply_in_lanes)
+    return torch_internals.intercept_parallel_apply(_apply_routed)
 
 
-def _apply_in_lanes(
+def _apply_routed(
     apply: Callable[..., Any],
     dim: int,
     output_device: Any,
@@ -193,7 +193,7 @@ def _apply_in_lanes(
     **kwargs: Any,
 ) -> Any:
     with _registry_lock:
-        parents = {tracker: tracker.lane() for tracker in _trackers}
+        parents = {tracker: tracker.state() for tracker in _trackers}
     split = Split(len(replicas), dim, output_device)
     forks = {tracker: _fork(parent, split) for tracker, parent in parents.items()}
     routed = [
@@ -212,22 +212,22 @@ def _apply_in_lanes(
 def _run_replica(
     replica: Callable[..., Any],
     place: tuple[int, Split],
-    lanes: dict[PassTracker, Lane],
+    states: dict[PassTracker, PassState],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     # A lone replica runs on the caller's thread.
-    outer = _replica.place, _replica.lanes
-    _replica.place, _replica.lanes = place, lanes
+    outer = _replica.place, _replica.states
+    _replica.place, _replica.states = place, states
     try:
         return replica(*args, **kwargs)
     finally:
-        _replica.place, _replica.lanes = outer
+        _replica.place, _replica.states = outer
 
 
-def _fork(parent: Lane, split: Split) -> list[Lane]:
-    """Lanes that go on from `parent`. The n-th pass that each begins is the same pass."""
+def _fork(parent: PassState, split: Split) -> list[PassState]:
+    """States that go on from `parent`. The n-th pass that each begins is the same pass."""
     begun: list[Pass] = []
     lock = threading.Lock()
 
@@ -254,10 +254,10 @@ def _fork(parent: Lane, split: Split) -> list[Lane]:
     ]
 
 
-def _join(parent: Lane, lanes: list[Lane]) -> None:
-    furthest = max(lanes, key=lambda lane: lane.current.serial if lane.current else -1)
+def _join(parent: PassState, states: list[PassState]) -> None:
+    furthest = max(states, key=lambda state: state.current.serial if state.current else -1)
     parent.current, parent.entries, parent.calls = furthest.current, furthest.entries, {}
-    for lane in lanes:
-        if lane.current == furthest.current:
-            for key, counter in lane.calls.items():
+    for state in states:
+        if state.current == furthest.current:
+            for key, counter in state.calls.items():
                 parent.calls[key] = max(counter, parent.calls.get(key, [0]))

@@ -43,6 +43,8 @@ is_batched: Callable[[Tensor], bool] = private(
 without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = private(
     "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext, _SELECTIVE
 )
+# Whether torch.fx is passing its proxies through the model.
+in_fx_trace = private("torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda: False, None)
 _dispatch_modes = private("torch._C:_len_torch_dispatch_stack", lambda: 0, _SELECTIVE)
 _forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled", lambda: True, _REENTRANT)
 _jit_tracing = private("torch._C:_is_tracing", lambda: torch._C._get_tracing_state(), None)

@@ -79,6 +79,18 @@ def test_new_layers_that_match_are_added():
     assert torch.equal(acts["1.1"], output)
 
 
+def test_a_part_that_was_taken_out_is_not_followed():
+    model, x = nn.Sequential(nn.Sequential(nn.Sequential())), torch.randn(5)
+    model[0][0].append(nn.Tanh())
+    with hx.capture(model, None) as acts:
+        with pytest.warns(hx.Notice, match="'0.0.0'"):
+            old, model[0] = model[0], nn.Sigmoid()
+        old[0].append(nn.ReLU())
+        assert hook_count(old) == 0
+        model(x)
+    assert list(acts) == ["0"]
+
+
 def test_peft_wraps_a_layer_and_merges_it_again(observe):
     from peft import LoraConfig, get_peft_model
 

@@ -1,8 +1,10 @@
 """Observers leave nothing behind, and survive threads and interrupts."""
 
+import gc
 import itertools
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -127,3 +129,24 @@ def test_ctrl_c_right_after_a_write_does_not_shift_the_kept_passes(monkeypatch):
         for x in inputs[3:]:
             model(x)
     torch.testing.assert_close(acts.recent(""), inputs[2:])
+
+
+@pytest.mark.parametrize("close", [False, True])
+def test_freed_without_the_cycle_collector(observe, close):
+    observe(mlp(), None)
+    gc.collect()
+    gc.disable()
+    try:
+        model = mlp()
+        seen = observe(model, None, ALL_ATS)
+        model(torch.randn(2, 8, requires_grad=True)).sum().backward()
+        sink, model_alive = weakref.ref(seen.observer._attachment.sink), weakref.ref(model)
+        if close:
+            seen.observer.close()
+        else:
+            del model
+            assert model_alive() is None
+        del seen
+        assert sink() is None
+    finally:
+        gc.enable()

@@ -125,6 +125,18 @@ print(mon["0"].count)
     assert python("-c", program).stdout == "3\n"
 
 
+def test_attaching_inside_a_compiled_function():
+    @torch.compile(backend="eager")
+    def feature(x):
+        with hx.capture(model, "act") as acts:
+            model(x)
+        return acts["act"]
+
+    model = mlp()
+    for x in torch.randn(2, 3, 8):
+        assert torch.equal(feature(x), model[:2](x))
+
+
 def test_tap_and_changing_shapes():
     model = mlp()
     mon = hx.watch(model, "fc1")

@@ -50,8 +50,10 @@ def test_export(observe, strict):
 
 def test_tracing(observe):
     model, x = mlp(), torch.randn(3, 8)
-    with observe(model, None, ALL_ATS):
-        graph_module = torch.fx.symbolic_trace(model)
+    with observe(model, None, ALL_ATS) as seen:
+        output = model(x)
+        graph_module = torch.fx.symbolic_trace(nn.Sequential(model))
+        seen.check("fc2", "output", output)
         with pytest.warns(hx.Notice, match=r"jit\.trace"):
             traced = torch.jit.trace(model, x)
     assert "pyhookext" not in graph_module.code + str(traced.inlined_graph)
@@ -72,3 +74,17 @@ def test_a_hooked_model_that_version_1_pickled():
         each.handle.close()
         each(-x)
         assert torch.equal(each.acts["0"], expected)
+
+
+def test_copies_are_inert_and_run_on_their_own_weights(observe):
+    model, x = mlp(), torch.randn(20_000, 8)
+    with observe(model, "fc1") as seen:
+        expected = model.fc1(x)
+        saved = io.BytesIO()
+        torch.save(model, saved)
+        assert saved.tell() < 20_000
+        saved.seek(0)
+        for twin in (copy.deepcopy(model), torch.load(saved, weights_only=False)):
+            nn.init.zeros_(twin.fc2.weight)
+            assert torch.equal(twin(x[:1])[0], twin.fc2.bias)
+    seen.check("fc1", "output", expected)

@@ -1,11 +1,11 @@
-"""Each gradient counts once, however often its tensor comes by."""
+"""Each gradient counts once, whatever happens to its tensor."""
 
 import pytest
 import torch
 from torch import nn
 
 import pyhookext as hx
-from tests.support import Apply
+from tests.support import ALL_ATS, Apply, mlp
 
 KINDS_OF_TENSOR = {"leaf": lambda x: x, "result": lambda x: x * 1, "view": lambda x: (x * 1)[:]}
 
@@ -90,3 +90,74 @@ def test_two_observers_and_a_plain_hook_share_a_tensor(x):
         output.sum().backward()
     assert [each.at("grad_output")[""].count for each in (first, second)] == [4, 4]
     assert len(plain) == 1
+
+
+def test_in_place_relu_after_batch_norm(observe):
+    model, x = nn.Sequential(nn.BatchNorm1d(5), nn.ReLU(inplace=True)), torch.randn(9, 5)
+    before = model[0](x)
+    after = before.relu()
+    before_grad, after_grad = torch.autograd.grad(
+        after.square().sum() + after.sum(), [before, after]
+    )
+    with observe(model, None, ALL_ATS) as seen:
+        output = model(x)
+        (output.square().sum() + output.sum()).backward()
+    seen.check("0", "output", before)
+    seen.check("1", "input", before)
+    seen.check("1", "output", after)
+    seen.check("0", "grad_output", before_grad)
+    seen.check("1", "grad_input", before_grad)
+    seen.check("1", "grad_output", after_grad)
+
+
+def test_a_view_changed_in_place_gets_its_gradient(observe):
+    model, x = nn.Sequential(nn.Linear(4, 5), nn.ReLU(inplace=True)), torch.randn(2, 3, 4)
+    hidden = model[0](x)
+    assert hidden._base is not None
+    (expected,) = torch.autograd.grad(hidden.relu().square().sum(), [hidden])
+    with observe(model, None, ("grad_output", "grad_input")) as seen:
+        model(x).square().sum().backward()
+    seen.check("0", "grad_output", expected)
+    seen.check("1", "grad_input", expected)
+
+
+def test_a_partial_view_changed_in_place_is_missing_and_still_an_alias(observe):
+    head, x = Apply(lambda x: x[:2]), torch.ones(4, requires_grad=True)
+    with observe(head, "", "grad_output") as seen:
+        whole = x * 1
+        head(whole).mul_(3)
+        whole.sum().backward()
+    assert whole.tolist() == x.grad.tolist() == [3, 3, 1, 1]
+    seen.check_missing("", "grad_output", "changed in place")
+
+
+def test_a_view_changed_through_an_alias(observe):
+    def layer(x):
+        base = x * 1
+        view = base[:2]
+        base.mul_(2)
+        return view
+
+    model, x = Apply(layer), torch.ones(4, requires_grad=True)
+    with observe(model, "", ("output", "grad_output")) as seen:
+        (5 * model(x)).sum().backward()
+    seen.check("", "output", torch.full((2,), 2.0))
+    seen.check("", "grad_output", torch.full((2,), 5.0))
+
+
+def test_a_leaf_input_used_again_after_closing(observe):
+    model, x = mlp(), torch.randn(2, 8, requires_grad=True)
+    with observe(model, "fc1", "grad_input") as seen:
+        model(x).sum().backward()
+        expected = x.grad.clone()
+        x.sum().backward()
+    assert not x._backward_hooks
+    seen.check("fc1", "grad_input", expected)
+
+
+def test_sparse_gradients(observe):
+    table, ids = torch.randn(6, 3, requires_grad=True), torch.tensor([1, 1, 4])
+    model = Apply(lambda x: x * 1)
+    with observe(model, "", "grad_output") as seen:
+        nn.functional.embedding(ids, model(table), sparse=True).sum().backward()
+    seen.check("", "grad_output", table.grad.to_dense())

@@ -99,6 +99,15 @@ class Scaled(nn.Module):
         return self.act(x) * next(self.parameters())
 
 
+class Borrowing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.proj.weight)
+
+
 def quantised(prepare, convert=lambda model: model):
     stubs = quantization.QuantStub(), quantization.DeQuantStub()
     model = nn.Sequential(stubs[0], nn.Linear(4, 4), stubs[1])
@@ -123,6 +132,7 @@ LAYERS_WITH_CHILDREN = {
     "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8), {"self_attn", "linear1"}),
     "own parameter": (lambda: nn.Sequential(Scaled(nn.Parameter(torch.ones(4)))), {"0", "0.act"}),
     "parameter list": (lambda: nn.Sequential(Scaled(nn.ParameterList([torch.ones(4)]))), {"0"}),
+    "child never called": (lambda: nn.Sequential(Borrowing()), {"0"}),
     "observed": (lambda: quantised(quantization.prepare), {"0", "1", "1.activation_post_process"}),
     "qat": (lambda: quantised(quantization.prepare_qat), {"0", "1", "1.weight_fake_quant"}),
     "quantised": (lambda: quantised(quantization.prepare_qat, quantization.convert), {"0", "1"}),

@@ -23,6 +23,7 @@ EAGER = {
     "torch._C:_FunctionBase": None,
     "torch.utils._python_dispatch:_disable_current_modes": "selectively",
     "torch.nn.parallel.data_parallel:parallel_apply": None,
+    "torch.fx._symbolic_trace:is_fx_symbolic_tracing": None,
     "torch._subclasses:FakeTensor": None,
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy": None,
     "torch._C:_dynamo.eval_frame._FrameExecStrategy": None,

@@ -31,7 +31,7 @@ class _Copy(NamedTuple):
     nbytes: int
 
 
-class Track:
+class CallBuffer:
     """Pass `n` goes to slot `n % last`, so gradients may arrive in any order."""
 
     def __init__(self, site: Site, last: int, budget: Budget) -> None:
