@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -80,18 +80,16 @@ def remove_copies(module: nn.Module, is_copy: Callable[[Any], bool]) -> list[Any
 def set_gradient_hook(tensor: Tensor, key: Hashable, hook: Callable[[Tensor], None]) -> None:
     """`register_hook` for a tensor that is no leaf. It replaces an earlier hook with this key."""
     hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
-    table: Any
+    table: Any = tensor._backward_hooks if type(tensor) is Tensor else None
     if type(tensor) is not Tensor or not _can_register_table:
         handle = tensor.register_hook(hook)
         table = handle.hooks_dict_ref()
-        table[key] = table.pop(handle.id)
-    elif (table := tensor._backward_hooks) is None:
+        del table[handle.id]
+    elif table is None:
         # What register_hook does, without the handle, which is half of its cost.
-        tensor._backward_hooks = table = OrderedDict()
+        table = tensor._backward_hooks = OrderedDict()
         tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
-        table[key] = hook
-    else:
-        table[key] = hook
+    cast("dict[Hashable, Any]", table)[key] = hook
 
 
 def _tables(handle: RemovableHandle) -> list[Any]:

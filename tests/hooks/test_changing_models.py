@@ -68,15 +68,14 @@ def test_the_old_layer_is_left_alone_and_swapped_layers_keep_their_names(observe
     seen.check("2", "output", x.sigmoid().tanh())
 
 
-def test_new_layers_that_match_are_added():
+def test_new_layers_that_match_are_added(observe):
     model, x = nn.Sequential(nn.Sequential(nn.Tanh(), nn.Sigmoid())), torch.randn(5)
-    with hx.capture(model, ["0.0", nn.Sigmoid]) as acts:
-        model.insert(1, nn.Sequential())
-        model(x)
+    with observe(model, ["0.0", nn.Sigmoid]) as seen:
+        model.append(nn.Sequential())
         model[1].extend([nn.ReLU(), nn.Sigmoid()])
         output = model(x)
-    assert list(acts) == ["0.0", "0.1", "1.1"]
-    assert torch.equal(acts["1.1"], output)
+    assert seen.names() == {"0.0", "0.1", "1.1"}
+    seen.check("1.1", "output", output)
 
 
 def test_a_part_that_was_taken_out_is_not_followed():
@@ -96,13 +95,15 @@ def test_peft_wraps_a_layer_and_merges_it_again(observe):
 
     model, x = mlp(), torch.randn(3, 8)
     config = LoraConfig(r=2, target_modules=["fc2"], init_lora_weights=False)
-    with observe(model, "fc2") as seen:
+    with observe(model, None) as seen:
         adapted = get_peft_model(model, config)
         first = adapted(x)
-        adapted.merge_and_unload()
+        assert "fc2.lora_B.default" in seen.names()
+        with pytest.warns(hx.Notice, match="taken out of the model") as told:
+            adapted.merge_and_unload()
         second = model(x)
     seen.check_passes("fc2", "output", first, second)
-    assert hook_count(model) == 0
+    assert (len(told), hook_count(model)) == (1, 0)
 
 
 def quantisable():
