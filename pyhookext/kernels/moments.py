@@ -1,7 +1,8 @@
 """The record of csrc/core/moments.h and its merge, in torch ops that never sync."""
 
 import functools
-from typing import NamedTuple
+import struct
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class Moments(NamedTuple):
 WORDS = len(Moments._fields)
 COUNTS = Moments._fields.index("mean")
 NONFINITE = slice(Moments._fields.index("nan"), COUNTS)
+_AS_WORDS, _AS_FIELDS = struct.Struct(f"{WORDS}q"), struct.Struct(f"{COUNTS}q{WORDS - COUNTS}d")
 
 
 @functools.cache
@@ -46,6 +48,11 @@ def _reals(words: Tensor, real: torch.dtype) -> Tensor:
 def unpack(words: Tensor, real: torch.dtype = torch.float64) -> Moments:
     """The fields of the int64 records with which the last dimension starts."""
     return Moments(*words[..., :COUNTS].unbind(-1), *_reals(words, real).unbind(-1))
+
+
+def unpack_to_numbers(words: Tensor) -> tuple[Any, ...]:
+    """The fields of one record in the host's layout, without a torch op for each."""
+    return _AS_FIELDS.unpack_from(_AS_WORDS.pack(*words.tolist()[:WORDS]))
 
 
 def pack(moments: Moments, real: torch.dtype = torch.float64) -> Tensor:

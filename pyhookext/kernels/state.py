@@ -68,6 +68,11 @@ class State:
             None if self.channels is None else moments.as_float64(self.channels.cpu(), self.real),
         )
 
+    def read_moments(self) -> tuple[Any, ...]:
+        """The fields as numbers. The histogram and the channels stay where they are."""
+        self._await_writes()
+        return moments.unpack_to_numbers(moments.as_float64(self.words.cpu(), self.real))
+
     def __add__(self, other: "State") -> "State":
         """Stays on the device that both are on; states from two devices meet on the host.
 

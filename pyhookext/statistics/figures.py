@@ -1,8 +1,9 @@
 """The figures that users read, derived from moments of any shape."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,3 +69,26 @@ def figure(moments: Moments, name: str) -> Tensor:
 
 def figures(moments: Moments) -> dict[str, Tensor]:
     return {name: figure(moments, name) for name in FIGURES}
+
+
+def scalar_figures(fields: Sequence[Any]) -> dict[str, Any]:
+    """`figures` of one record, in Python's arithmetic: on scalars, torch's is 100 times slower."""
+    finite, zeros, nan, posinf, neginf, mean, spread, l1, low, high = fields
+    if not finite:
+        mean = spread = low = high = math.nan
+    rms = math.hypot(mean, spread)
+    return {
+        "count": finite + nan + posinf + neginf,
+        "nan": nan,
+        "posinf": posinf,
+        "neginf": neginf,
+        "zeros": zeros,
+        "mean": mean,
+        "std": spread * math.sqrt(finite / (finite - 1)) if finite > 1 else math.nan,
+        "min": low,
+        "max": high,
+        "absmax": max(abs(low), abs(high)),
+        "rms": rms,
+        "l1": l1 if finite else 0.0,
+        "l2": rms * math.sqrt(finite) if finite else 0.0,
+    }

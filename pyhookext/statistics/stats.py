@@ -14,7 +14,7 @@ from pyhookext.kernels.binning import Bins, binning_for, edges
 from pyhookext.kernels.moments import unpack
 from pyhookext.kernels.state import State
 from pyhookext.statistics.distribution import Distributions, Histogram
-from pyhookext.statistics.figures import Channels, figures
+from pyhookext.statistics.figures import Channels, figures, scalar_figures
 from pyhookext.statistics.masks import as_bool_mask, fits
 from pyhookext.statistics.values import dense_parts, dense_whole
 
@@ -138,7 +138,7 @@ class Stats:
 
     @cached_property
     def _figures(self) -> dict[str, Any]:
-        return {name: value.item() for name, value in figures(self._host.moments).items()}
+        return scalar_figures(self._state.read_moments())
 
     @cached_property
     def _distribution(self) -> Distributions:
