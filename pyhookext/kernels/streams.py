@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from pyhookext import torch_internals
 from pyhookext.errors import UnsupportedError
 
 _NOTHING = contextlib.nullcontext()
@@ -97,7 +98,7 @@ class CudaStreamOrder(StreamOrder):
 
         Returns the current stream, or None while it is being captured.
         """
-        stream = torch.cuda.current_stream(self._device.index)
+        stream = torch_internals.current_cuda_stream(self._device.index)
         capturing = torch.cuda.is_current_stream_capturing()
         users = self._recorded if capturing else self._eager
         if stream.cuda_stream not in users.caught_up:

@@ -1,6 +1,7 @@
 """Every private PyTorch interface that the library touches."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +58,27 @@ _functorch_active = private(
     ),
     None,
 )
+
+
+def op_observers() -> tuple[Callable[[], object], ...]:
+    """Whether a dispatch mode, and whether the profiler, is running. Neither has a Python frame."""
+    profiler = torch.autograd.profiler
+    return _dispatch_modes, functools.partial(getattr, profiler, "_is_profiler_enabled", False)
+
+
+# A torch without CUDA has none.
+_raw_cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_cuda_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
+def current_cuda_stream(index: int | None) -> torch.cuda.Stream:
+    """`torch.cuda.current_stream`, which takes as long as a launch, without a new object."""
+    if _raw_cuda_stream is None or index is None:
+        return torch.cuda.current_stream(index)
+    key = index, _raw_cuda_stream(index)
+    if key not in _cuda_streams:
+        _cuda_streams[key] = torch.cuda.current_stream(index)
+    return _cuda_streams[key]
 
 
 def bare_op(overload: Any) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import random
 import weakref
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import pyhookext as hx
+from pyhookext import torch_internals
 from pyhookext.kernels import streams
 from pyhookext.kernels.accumulate import Extras, accumulator
 from pyhookext.kernels.binning import LogBins
@@ -169,3 +171,11 @@ def test_a_ring_that_a_graph_writes_cannot_move(gpu):
     with pytest.raises(hx.Error, match=r"at most 24 elements.*largest input"):
         ring.grow(25)
     assert ring.read(0, 24).equal(X.flatten())
+
+
+def test_a_stream_is_looked_up_once_per_device_and_handle(monkeypatch):
+    handles, made = iter([0, 7, 0, 0]), itertools.count()
+    monkeypatch.setattr(torch_internals, "_raw_cuda_stream", lambda index: next(handles))
+    monkeypatch.setattr(torch_internals, "_cuda_streams", {})
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: next(made))
+    assert [torch_internals.current_cuda_stream(index) for index in (0, 0, 0, 1)] == [0, 1, 0, 2]
