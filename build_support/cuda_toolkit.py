@@ -44,16 +44,20 @@ class Toolkit:
         return f"nvcc {self.version} for {' '.join(f'sm_{n}' for n in self.architectures)} and PTX"
 
     def compile(self, source: Path, folder: Path, *flags: str) -> Path:
-        """One PTX serves all architectures, which makes a build several times quicker."""
-        portable = f"compute_{self.architectures[0]}"
-        codes = ",".join([*(f"sm_{n}" for n in self.architectures), portable])
+        """Architectures share a PTX, which makes a build several times quicker."""
         command = [self.nvcc, *_FLAGS, f"-Xcompiler={_HOST_FLAGS}", *flags]
+        # Turing alone lacks the packed minimum and maximum, so it has a PTX of its own.
+        later = [n for n in self.architectures if n > _TURING]
+        for n in self.architectures:
+            command.append(f"-gencode=arch=compute_{later[0] if n in later else n},code=sm_{n}")
+        portable = f"compute_{(later or self.architectures)[0]}"
+        command.append(f"-gencode=arch={portable},code={portable}")
         # nvcc takes a compiler's name and no more, so with a launcher it keeps its own default.
         if len(compiler := shlex.split(os.environ.get("CXX", ""))) == 1:
             command += ["-ccbin", *compiler]
         folder.mkdir(parents=True, exist_ok=True)
         target = folder / f"{source.name}.o"
-        _run(*command, f"-arch={portable}", f"-code={codes}", "-c", source, "-o", target)
+        _run(*command, "-c", source, "-o", target)
         return target
 
 

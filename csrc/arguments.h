@@ -1,12 +1,7 @@
-// From torch's tensors to what the kernels take, with every check that memory safety needs.
+// The ops' arguments, free of torch's types, and the checks that memory safety needs.
 #pragma once
 
-// The oldest torch that one binary runs on. It must not reach the file that includes pybind11.
-#define TORCH_TARGET_VERSION 0x020a000000000000
-
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
+#include <torch/headeronly/util/Exception.h>
 
 #include <optional>
 #include <string>
@@ -15,85 +10,80 @@
 
 namespace hx {
 
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
+// The index of a CUDA device, or one of these.
+constexpr int kCpu = -1, kOtherDevice = -2;
 
-// Tensor::scalar_type() throws on dtypes that are newer than the target version.
-inline ScalarType scalar_type_of(const Tensor& tensor) {
-  int32_t code;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  return static_cast<ScalarType>(code);
+inline std::string device_name(int device) {
+  if (device == kCpu) return "cpu";
+  return device == kOtherDevice ? "another device" : "cuda:" + std::to_string(device);
 }
 
-inline std::string device_name(const Tensor& tensor) {
-  if (tensor.is_cpu()) return "cpu";
-  return tensor.is_cuda() ? "cuda:" + std::to_string(tensor.get_device_index()) : "another device";
+// A dense tensor whose memory is all there. It owns nothing.
+struct TensorRef : Layout {
+  int device;
+
+  bool is_contiguous() const {
+    int64_t expected = 1;
+    for (int64_t dim = rank - 1; dim >= 0; --dim) {
+      if (sizes[dim] != 1 && strides[dim] != expected) return numel() == 0;
+      expected *= sizes[dim];
+    }
+    return true;
+  }
+
+  // FSDP frees a parameter by shrinking its storage, and leaves its shape.
+  int64_t storage_bytes_needed(int64_t storage_offset) const {
+    return numel() == 0 ? 0 : (storage_offset + span()) * size_of(dtype);
+  }
+};
+
+inline void check_on(int device, const TensorRef& tensor, const char* name) {
+  STD_TORCH_CHECK(tensor.device == device, "expected ", name, " on the input's device, ",
+                  device_name(device), ", but found it on ", device_name(tensor.device));
 }
 
-inline DType dtype_of(const Tensor& tensor) {
-  const ScalarType type = scalar_type_of(tensor);
-#define HX_MATCH(name, element) \
-  if (type == ScalarType::name) return DType::name;
-  HX_FOR_EACH_DTYPE(HX_MATCH)
-#undef HX_MATCH
-  STD_TORCH_CHECK(false, "expected a real, integer or bool tensor, but found dtype ",
-                  torch::headeronly::toString(type));
-}
-
-inline void check_has_memory(const Tensor& tensor, const char* name) {
-  int32_t layout;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
-  STD_TORCH_CHECK(layout == aoti_torch_layout_strided(), "expected ", name,
-                  " to be a dense tensor, but found another layout");
-  if (tensor.numel() == 0) return;
-
-  // FSDP frees a parameter by shrinking its storage and leaves its shape.
-  int64_t bytes;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  const auto sizes = tensor.sizes();
-  const auto strides = tensor.strides();
-  int64_t last = tensor.storage_offset();
-  for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
-  const int64_t needed = (last + 1) * static_cast<int64_t>(tensor.element_size());
-  STD_TORCH_CHECK(needed <= bytes && tensor.const_data_ptr(), "expected ", name, " to have ",
-                  needed, " bytes of storage, but found ", bytes, "; it has been freed");
-}
-
-inline Layout layout_of(const Tensor& tensor, const char* name) {
-  const DType dtype = dtype_of(tensor);
-  check_has_memory(tensor, name);
-  return {tensor.const_data_ptr(), dtype, tensor.dim(), tensor.sizes().data(),
-          tensor.strides().data()};
-}
-
-inline void check_beside(const Tensor& tensor, const char* name, const Tensor& input) {
-  const bool beside = input.is_cpu() ? tensor.is_cpu()
-                                     : tensor.is_cuda() && input.is_cuda() &&
-                                           tensor.get_device_index() == input.get_device_index();
-  STD_TORCH_CHECK(beside, "expected ", name, " on the input's device, ", device_name(input),
-                  ", but found it on ", device_name(tensor));
-}
-
-// The memory of a contiguous tensor of `numel` elements on the device of `input`.
-inline void* buffer_of(const Tensor& tensor, const char* name, ScalarType type, int64_t numel,
-                       const Tensor& input) {
-  using torch::headeronly::toString;
-  check_beside(tensor, name, input);
-  STD_TORCH_CHECK(scalar_type_of(tensor) == type, "expected ", name, " to be ",
-                  type == ScalarType::Long ? "int64" : toString(type), ", but found ",
-                  toString(scalar_type_of(tensor)));
-  check_has_memory(tensor, name);
+// The memory of a contiguous tensor of `numel` elements on `device`.
+inline void* buffer_of(const TensorRef& tensor, const char* name, DType dtype, int64_t numel,
+                       int device) {
+  check_on(device, tensor, name);
+  STD_TORCH_CHECK(tensor.dtype == dtype, "expected ", name, " to be ",
+                  dtype == DType::Long ? "int64" : name_of(dtype), ", but found ",
+                  name_of(tensor.dtype));
   STD_TORCH_CHECK(tensor.numel() == numel, "expected ", name, " to have ", numel,
                   " elements, but found ", tensor.numel());
   STD_TORCH_CHECK(tensor.is_contiguous(), "expected ", name, " to be contiguous");
-  return tensor.mutable_data_ptr();
+  return const_cast<void*>(tensor.data);
 }
 
 // State lives in int64 tensors, whatever the fields of its records are.
 template <class Record>
-Record* records_of(const Tensor& state, const char* name, int64_t count, const Tensor& input) {
+Record* records_of(const TensorRef& state, const char* name, int64_t count, int device) {
   const int64_t words = count * static_cast<int64_t>(sizeof(Record) / sizeof(int64_t));
-  return static_cast<Record*>(buffer_of(state, name, ScalarType::Long, words, input));
+  return static_cast<Record*>(buffer_of(state, name, DType::Long, words, device));
 }
+
+// `count` equal-width bins from `low` to `high`, or logarithmic ones where it is 0.
+struct BinsArgument {
+  int64_t count;
+  double low;
+  double high;
+};
+
+// As in the schema in ops.cpp.
+struct AccumulateArguments {
+  TensorRef input;
+  TensorRef record;  // Bare moments, or a site state, which starts with them.
+  std::optional<TensorRef> counters;
+  int64_t order;
+  BinsArgument bins;
+  std::optional<TensorRef> loss_scale;
+  std::optional<TensorRef> mask;
+  std::optional<TensorRef> channels;
+  int64_t channel_dim;
+  std::optional<TensorRef> workspace;
+};
+
+// The op's body, which the dispatcher and direct_call.cpp share.
+void check_and_accumulate(const AccumulateArguments& arguments);
 
 }  // namespace hx

@@ -1,7 +1,7 @@
 // From a torch device to the stream that the CUDA kernels run on.
 #pragma once
 
-#include "arguments.h"
+#include "stable_tensor.h"
 
 #include <dlfcn.h>
 #include <torch/csrc/stable/accelerator.h>
@@ -27,13 +27,13 @@ inline void* current_cuda_stream(int32_t device) {
   return stream;
 }
 
-// Makes the tensor's device the current one for as long as it lives.
+// Makes a device the current one for as long as it lives.
 class CudaDevice {
   const int32_t index_;
   const torch::stable::accelerator::DeviceGuard guard_{index_};
 
  public:
-  explicit CudaDevice(const Tensor& tensor) : index_(tensor.get_device_index()) {}
+  explicit CudaDevice(int index) : index_(index) {}
 
   cuda::Context context() const { return cuda::context_for(index_, current_cuda_stream(index_)); }
 };

@@ -1,4 +1,5 @@
-// The importable module. Loading it registers the ops; it holds only build facts and switches.
+// The importable module. Loading it registers the ops; it holds build facts, switches and the
+// way around the dispatcher.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -8,6 +9,7 @@
 #include "backend.h"
 #include "cuda/kernels.h"
 #include "cuda_build.h"
+#include "direct_call.h"
 
 namespace {
 
@@ -32,6 +34,7 @@ void use_instruction_set(const std::string& name) {
 PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", instruction_sets, "Those this processor runs, fastest first.");
   module.def("use_instruction_set", use_instruction_set);
+  module.def("direct_accumulate", hx::direct_accumulate);
 #ifdef __clang__
   module.attr("compiler") = "clang " __clang_version__;
 #else

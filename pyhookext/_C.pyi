@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 compiler: str
 torch_headers: str
 has_cuda: bool
@@ -8,4 +10,7 @@ workspace_words: int
 ticket_words: int
 
 def instruction_sets() -> list[str]: ...
+def direct_accumulate(
+    op: Callable[..., None], observers: tuple[Callable[[], object], ...]
+) -> Callable[..., None]: ...
 def use_instruction_set(name: str) -> None: ...

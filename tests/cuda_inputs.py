@@ -26,6 +26,29 @@ def many_axes(dtype):
     return torch.randn(3, 3, 3, 3, 3, 3, 16).to(dtype)[1:, :2, ::2, 1:, :2, 1:, :8]
 
 
+def sprinkled(x, value, share):
+    return x.masked_fill(some(*x.shape, share=share), value)
+
+
+# For the kernels that read bfloat16 in pairs: what they take and refuse, and changes between.
+PAIRS = {
+    "normal": lambda x: x,
+    "after relu": lambda x: -x.relu(),
+    "sparse": lambda x: sprinkled(x + 3, 0, 0.97),
+    "offset": lambda x: x + 100,
+    "constant": lambda x: x * 0 + 0.3,
+    "nearly constant": lambda x: sprinkled(x * 0 + 1, 1 + 2**-7, 0.01),
+    "drifting": lambda x: x + torch.linspace(-50, 50, len(x))[:, None],
+    "zeros after an offset": lambda x: planted(x + 9, slice(len(x) // 2, None), 0),
+    "masked": lambda x: sprinkled(sprinkled(x, -math.inf, 0.005), -3e38, 0.005),
+    "nan": lambda x: sprinkled(x, math.nan, 0.01),
+    "below the fine bins": lambda x: sprinkled(sprinkled(x, 2**-65, 0.01), -(2**-130), 0.01),
+    "on the first fine bin": lambda x: sprinkled(x, -(2**-64), 0.1),
+    "at the least magnitude": lambda x: x * 2**-49.5,
+    "at the greatest magnitude": lambda x: x * 2**45.3,
+    "every magnitude": lambda x: x * 2 ** torch.linspace(-135, 125, len(x))[:, None],
+}
+
 AWKWARD_BINS = (
     hx.Bins(10, -0.3, 0.7),
     hx.Bins(1, 0, 1),
@@ -66,6 +89,29 @@ OBSERVATIONS = {
         for bins in AWKWARD_BINS
         for d in FLOATS[:3]
     },
+    **{
+        f"pairs, {name}, channels {dim}": lambda shape=shape, dim=dim: (
+            shape(torch.randn(1_100, 40)).bfloat16(),
+            dim,
+            None,
+            True,
+        )
+        for name, shape in PAIRS.items()
+        for dim in (None, 1)
+    },
+    "pairs, no histogram": lambda: (
+        sprinkled(torch.randn(3 * STEP), 2**-130, 0.1).bfloat16(),
+        None,
+        None,
+        False,
+    ),
+    "pairs, rounds of zeros": lambda: (
+        planted(torch.zeros(131 * STEP).bfloat16(), 9, 1),
+        None,
+        None,
+        False,
+    ),
+    "pairs, sliced rows": lambda: (torch.randn(700, 99).bfloat16()[1:, 3:70], 1, None, False),
     "zeros and constants in many bins": lambda: (
         torch.cat([torch.ones(STEP), torch.randn(STEP).relu()]).expand(3, -1),
         None,

@@ -37,6 +37,15 @@ def random_bits(dtype):
     return torch.randint(256, (N * dtype.itemsize,), dtype=torch.uint8).view(dtype)
 
 
+def causally_masked(dtype, fill):
+    x, hidden = torch.randn(150, 150).to(dtype), torch.ones(150, 150).triu(1).bool()
+    if fill == "-1e4":
+        return x - 1e4 * hidden.to(dtype)
+    # Sums of float64's own minimum are past every range.
+    x = x.masked_fill(hidden, max(torch.finfo(dtype).min, -1e300))
+    return planted(x, (slice(None), slice(140, None)), -math.inf) if "inf " in fill else x
+
+
 HARD = {
     "normal": lambda: torch.randn(N),
     "after relu": lambda: torch.randn(N).relu(),
@@ -60,6 +69,20 @@ HARD = {
     "both infinities": lambda: planted(planted(torch.randn(N), 7, math.inf), -9, -math.inf),
     "all nan": lambda: torch.full((N,), math.nan),
     "causal mask": lambda: torch.randn(200, 200) + torch.full((200, 200), -math.inf).triu(1),
+    **{
+        f"a mask of {fill}, {d}": lambda fill=fill, d=d: causally_masked(d, fill)
+        for d in FLOATS
+        for fill in ("finfo.min", "-inf and finfo.min", "-1e4")
+    },
+    "a nan in 1,000": lambda: planted(torch.randn(N), slice(0, N, 999), math.nan),
+    "nan among extremes": lambda: planted(1e-30 * (5 + torch.randn(N)), slice(0, N, 99), math.nan),
+    "a quiet nan's payload": lambda: planted(
+        torch.randn(N).view(torch.int32), slice(0, N, 99), 0x7F800001
+    ).view(torch.float32),
+    "changing magnitudes": lambda: (
+        torch.randn(17, 4_096) * 10 ** (70 * torch.rand(17, 1) - 35)
+    ).flatten(),
+    "any float64": lambda: random_bits(torch.float64).clamp(-1e300, 1e300),
     "any float32": lambda: random_bits(torch.float32),
     "float64": lambda: torch.randn(N, dtype=torch.float64),
     "float64 1e12 +- 1": lambda: 1e12 + torch.randn(N, dtype=torch.float64),

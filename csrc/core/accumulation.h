@@ -37,4 +37,11 @@ struct Accumulation {
   }
 };
 
+// One of the tensors in a call of `accumulate_many`. They have no mask and no channels, and share
+// their kind of record, their bins and their loss scale.
+struct Observation {
+  Layout input;
+  Accumulation into;
+};
+
 }  // namespace hx

@@ -100,6 +100,13 @@ enum class DType {
 #undef HX_ENUMERATOR
 };
 
+inline const char* name_of(DType dtype) {
+#define HX_NAME(name, type) #name,
+  constexpr const char* kNames[] = {HX_FOR_EACH_DTYPE(HX_NAME)};
+#undef HX_NAME
+  return kNames[static_cast<int>(dtype)];
+}
+
 // Calls `function` with a value of the element type that `dtype` stands for.
 template <class Function>
 void visit_dtype(DType dtype, Function&& function) {

@@ -19,6 +19,20 @@ struct Layout {
   int64_t rank;
   const int64_t* sizes;
   const int64_t* strides;
+
+  int64_t numel() const {
+    // Unsigned, because the sizes of an empty tensor may overflow before they reach their 0.
+    uint64_t product = 1;
+    for (int64_t dim = 0; dim < rank; ++dim) product *= sizes[dim];
+    return static_cast<int64_t>(product);
+  }
+
+  // From the first element to just past the last.
+  int64_t span() const {
+    int64_t last = 0;
+    for (int64_t dim = 0; dim < rank; ++dim) last += (sizes[dim] - 1) * strides[dim];
+    return last + 1;
+  }
 };
 
 struct Axis {

@@ -1,5 +1,6 @@
 #include "cpu/kernels.h"
 
+#include <optional>
 #include <vector>
 
 #include "cpu/columns.h"
@@ -94,13 +95,69 @@ void commit(Pieces pieces, const View& view, const Accumulation& into) {
   into.commit(repeated(each[0], view.repeats));
 }
 
+// For a view without channels that is too small to share out: no tasks, no allocation.
+template <class Source, class T>
+Moments on_this_thread(const Context& context, const View& view, const Histogram& histogram,
+                       float factor) {
+  ThreadHistogram counts(histogram, view.repeats);
+  Scanner<T> scanner(context.isa, counts, factor);
+  scan<Source>(view, 0, 0, view.numel, scanner);
+  return repeated(scanner.finish(), view.repeats);
+}
+
+bool is_small(const View& view) { return view.numel < 2 * kMinElementsPerThread; }
+
+Moments moments_of_small(const Context& context, const View& view, const Accumulation& into) {
+  Moments moments{};
+  if (view.numel == 0 || into.paused()) return moments;
+  visit_dtype(view.dtype, [&](auto element) {
+    using Source = decltype(element);
+    const float factor = into.factor();
+    moments = factor != 1
+                  ? on_this_thread<Source, RealFor<Source>>(context, view, into.histogram, factor)
+                  : on_this_thread<Source, SweptAs<Source>>(context, view, into.histogram, 1);
+  });
+  return moments;
+}
+
+void commit(const Moments& moments, const Accumulation& into) {
+  const auto lock = lock_state(into.moments);
+  into.commit(moments);
+}
+
 }  // namespace
 
 void accumulate(const Context& context, const View& view, const Accumulation& into) {
   if (view.numel == 0 || into.paused()) return;
+  if (!into.channels && is_small(view)) return commit(moments_of_small(context, view, into), into);
   visit_dtype(view.dtype, [&](auto element) {
     commit(pieces_of<decltype(element)>(context, view, into), view, into);
   });
+}
+
+// Small tensors are shared out whole. All commit in order, so the thread count changes no result.
+void accumulate_many(const Context& context, const std::vector<Observation>& observations) {
+  const int64_t count = observations.size();
+  if (count == 0) return;
+  int64_t elements = 0;
+  for (const Observation& each : observations) {
+    elements += lesser(each.input.numel(), 2 * kMinElementsPerThread);
+  }
+  std::vector<std::optional<Moments>> of_small(count);
+  const int64_t per_task = ceil_div<int64_t>(count, kMaxTasks / 4);
+  run_tasks(context, ceil_div(count, per_task), elements, [&](TaskQueue& queue) {
+    for (int64_t task; queue.take(task);) {
+      for (int64_t i = task * per_task; i < lesser((task + 1) * per_task, count); ++i) {
+        const View view = view_in_memory_order(observations[i].input);
+        if (is_small(view)) of_small[i] = moments_of_small(context, view, observations[i].into);
+      }
+    }
+  });
+  for (int64_t i = 0; i < count; ++i) {
+    const auto& [input, into] = observations[i];
+    of_small[i] ? commit(*of_small[i], into)
+                : accumulate(context, view_in_memory_order(input), into);
+  }
 }
 
 void end_step(const SiteTable& table, int64_t every) {

@@ -19,8 +19,7 @@ inline bool has_columns(const View& view) {
 template <class T>
 class ColumnScanner {
  public:
-  ColumnScanner(const Sweeps<T>& sweeps, ThreadHistogram& counts)
-      : sweeps_(sweeps), counts_(counts) {}
+  ColumnScanner(const InstructionSet& isa, ThreadHistogram& counts) : isa_(isa), counts_(counts) {}
 
   // Writes the moments of `width` channels from `first`, over the rows from `begin` to `end`.
   void scan(const View& view, int64_t first, int width, int64_t begin, int64_t end, Moments* out) {
@@ -74,7 +73,7 @@ class ColumnScanner {
 
   // The histogram and the columns take turns on a tile, which memory thus delivers only once.
   void sweep(int width) {
-    Scanner<T> binner(sweeps_, counts_);
+    Scanner<T> binner(isa_, counts_);
     for (size_t start = 0; start < rows_.size(); start += kTileRows) {
       const int count = lesser<size_t>(rows_.size() - start, kTileRows);
       if (counts_.histogram().kind != Histogram::Kind::kNone) {
@@ -87,22 +86,24 @@ class ColumnScanner {
   }
 
   Moments moments_of(const Strip<Real>& strip, int lane, int column) const {
-    const Sums sums{strip.shifted[lane], strip.squares[lane],
-                    strip.l1[lane],      strip.min[lane],
-                    strip.max[lane],     static_cast<int64_t>(strip.zeros[lane])};
-    const auto [verdict, moments] = estimate(sums, rows_.size(), strip.shift[lane]);
-    return verdict == Estimate::Verdict::kTrusted ? moments : rescanned(column);
+    Sums sums{};
+    sums.shifted = strip.shifted[lane], sums.squares = strip.squares[lane];
+    sums.l1 = strip.l1[lane], sums.zeros = strip.zeros[lane];
+    sums.min = strip.min[lane], sums.max = strip.max[lane];
+    const auto [trusted, moments] = estimate(sums, rows_.size(), Real{1}, strip.shift[lane]);
+    return trusted ? moments : rescanned(column);
   }
 
   Moments rescanned(int column) const {
     const Histogram none{};
     ThreadHistogram uncounted(none, 1);
-    Scanner<T> scanner(sweeps_, uncounted);
+    Scanner<T> scanner(isa_, uncounted);
     for (const T* row : rows_) scanner.add_run(row + column, 1, 0);
     return scanner.finish();
   }
 
-  const Sweeps<T>& sweeps_;
+  const InstructionSet& isa_;
+  const Sweeps<T>& sweeps_ = isa_;
   ThreadHistogram& counts_;
   std::vector<const T*> rows_;
   std::vector<Strip<Real>> strips_;

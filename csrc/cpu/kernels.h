@@ -1,6 +1,8 @@
 // The CPU side of each op.
 #pragma once
 
+#include <vector>
+
 #include "core/accumulation.h"
 #include "core/ring.h"
 #include "core/site_state.h"
@@ -11,6 +13,8 @@ namespace hx::cpu {
 
 // Adds what the mask keeps of a view in memory order, in one pass.
 void accumulate(const Context& context, const View& view, const Accumulation& into);
+
+void accumulate_many(const Context& context, const std::vector<Observation>& observations);
 
 void end_step(const SiteTable& table, int64_t every);
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstring>
-#include <optional>
 #include <utility>
 
 #include "core/moments.h"
@@ -13,15 +12,12 @@
 
 namespace hx::cpu {
 
-// Right for any values, at several times the cost of a sweep. Overwrites `values`.
-Moments careful_moments(double* values, int count, ThreadHistogram& counts);
-
 template <class T>
 class Scanner {
  public:
   // Each value is multiplied by `factor`, which must be 1 unless T is float or double.
-  Scanner(const Sweeps<T>& sweeps, ThreadHistogram& counts, float factor = 1)
-      : sweeps_(sweeps), counts_(counts), factor_(factor) {}
+  Scanner(const InstructionSet& isa, ThreadHistogram& counts, float factor = 1)
+      : isa_(isa), counts_(counts), factor_(factor) {}
 
   // Long contiguous runs are read in place. Anything else is packed into blocks first.
   template <class Source>
@@ -29,7 +25,7 @@ class Scanner {
     if constexpr (std::is_same_v<Source, T>) {
       while (stride == 1 && factor_ == 1 && count >= kMinReadInPlace) {
         const int taken = lesser<int64_t>(count, kBlockElements) / kSweepStep * kSweepStep;
-        add_block(run, taken);
+        add_block(run, taken, settings_);
         run += taken;
         count -= taken;
       }
@@ -57,9 +53,9 @@ class Scanner {
   Moments finish() {
     const int tail = staged_ % kSweepStep;
     const int body = std::exchange(staged_, 0) - tail;
-    if (body) add_block(stage_, body);
-    if (tail) add_carefully(stage_ + body, tail);
-    shift_ = 0;
+    if (body) add_block(stage_, body, settings_);
+    if (tail) add_tail(stage_ + body, tail);
+    settings_ = {};
     return std::exchange(moments_, Moments{});
   }
 
@@ -67,7 +63,9 @@ class Scanner {
   using Real = RealFor<T>;
 
   static constexpr int kMinReadInPlace = 512;
-  static constexpr int kMaxShifts = 3;
+  // One sweep finds NaN, one the scale and one the mean, which one more refines. The number nearest
+  // to the mean is always a good enough shift.
+  static constexpr int kMaxSweeps = 8;
 
   // `fill(done, taken, to)` stages some of the next `taken` elements, and returns how many.
   template <class Fill>
@@ -81,7 +79,7 @@ class Scanner {
       }
       done += taken;
       staged_ += kept;
-      if (staged_ == kBlockElements) add_block(stage_, std::exchange(staged_, 0));
+      if (staged_ == kBlockElements) add_block(stage_, std::exchange(staged_, 0), settings_);
     }
   }
 
@@ -96,50 +94,44 @@ class Scanner {
     }
   }
 
-  void add_block(const T* values, int count) {
-    const Histogram& histogram = counts_.histogram();
-    const bool keyed = histogram.kind == Histogram::Kind::kLog;
-    const KeyPipeline pipeline = counts_.pipeline(count);
-    const Sums sums = sweeps_.moments(values, count, shift_, keyed ? &pipeline : nullptr);
-    const std::optional<Moments> block = trusted_moments(values, count, sums);
-    if (!block) return add_carefully(values, count);
-
-    moments_ = merged(moments_, *block);
-    if (sums.min == sums.max) {
-      counts_.add(sums.min, count);
-    } else if (keyed) {
-      counts_.keep_keys(count);
-    } else if (histogram.kind == Histogram::Kind::kLinear) {
-      int32_t indices[kBlockElements];
-      sweeps_.linear_bins(values, count, histogram.linear, indices);
-      counts_.add_linear(indices, count);
-    }
-    counts_.note_range(count, sums.min, sums.max);
-  }
-
-  // A poor shift is moved to the block's mean, and kept for the next block.
-  std::optional<Moments> trusted_moments(const T* values, int count, Sums sums) {
+  // `settings` are adapted until they suit the block, and are left so for the next.
+  template <class Element>
+  void add_block(const Element* values, int count, SweepSettings<RealFor<Element>>& settings) {
+    const Sweeps<Element>& sweeps = isa_;
     for (int attempt = 1;; ++attempt) {
-      const auto [verdict, moments] = estimate(sums, count, shift_);
-      if (verdict == Estimate::Verdict::kTrusted) return moments;
-      const bool stuck = attempt == kMaxShifts || shift_ == static_cast<Real>(moments.mean);
-      if (verdict == Estimate::Verdict::kOutOfRange || stuck) return std::nullopt;
-      shift_ = static_cast<Real>(moments.mean);
-      sums = sweeps_.moments(values, count, shift_, nullptr);
+      const Sums sums = sweeps.moments(values, count, settings, counts_.pipeline(count));
+      const Estimate found = estimate(sums, count, settings.scale, settings.shift);
+      const int common_key = settings.common_key;
+      settings = adapted(settings, sums, found);
+      if (!found.trusted && attempt < kMaxSweeps) continue;
+
+      moments_ = merged(moments_, found.moments);
+      const Histogram& histogram = counts_.histogram();
+      if (histogram.kind == Histogram::Kind::kNone || found.moments.finite == 0) return;
+      if (sums.min == sums.max) return counts_.add_constant(sums.min, found.moments.finite);
+      if (histogram.kind == Histogram::Kind::kLog) return counts_.add_keys(count, sums, common_key);
+      int32_t indices[kBlockElements];
+      sweeps.linear_bins(values, count, histogram.linear, indices);
+      return counts_.add_linear(indices, count, sums);
     }
   }
 
-  void add_carefully(const T* values, int count) {
-    double widened[kBlockElements];
-    for (int i = 0; i < count; ++i) widened[i] = static_cast<Real>(values[i]);
-    moments_ = merged(moments_, careful_moments(widened, count, counts_));
+  // Padded with NaN to the size of a sweep. In double, since for few values that costs no more.
+  void add_tail(const T* values, int count) {
+    alignas(64) double padded[kSweepStep];
+    for (double& each : padded) each = std::numeric_limits<double>::quiet_NaN();
+    for (int i = 0; i < count; ++i) padded[i] = static_cast<Real>(values[i]);
+    SweepSettings<double> settings;
+    settings.filter = true;
+    add_block(padded, kSweepStep, settings);
+    moments_.nan -= kSweepStep - count;
   }
 
-  const Sweeps<T>& sweeps_;
+  const InstructionSet& isa_;
   ThreadHistogram& counts_;
   const float factor_;
   Moments moments_{};
-  Real shift_ = 0;
+  SweepSettings<Real> settings_;
   int staged_ = 0;
   alignas(64) T stage_[kBlockElements];
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 #include <vector>
 
@@ -20,27 +21,45 @@ constexpr int kTables = 2;
 // The padding keeps one key's counters out of the same cache set.
 constexpr int kTableStride = kKeys + 528;
 
+constexpr int kNoKey = 0xffff;
+
+// The defaults suit ordinary data, and are the fastest.
+template <class Real>
+struct SweepSettings {
+  Real scale = 1;  // A power of two.
+  Real shift = 0;
+  // Values with this key would all wait on one counter. They get the keys of zeros instead.
+  int common_key = kNoKey;
+  // Leaves NaN and infinities out of the sums, and gives them the keys of zeros.
+  bool filter = false;
+};
+
 struct Sums {
-  double shifted;  // Of x - shift.
-  double squares;  // Of (x - shift)^2.
-  double l1;
+  double shifted;  // Of scale * x - shift.
+  double squares;  // Of its square.
+  double l1;       // Of scale * x.
   double min;
   double max;
   int64_t zeros;
+  int64_t common;  // The values with the common key, where keys are made.
+  // These are 0 without the filter.
+  int64_t nonfinite;
+  int64_t posinf;
+  int64_t neginf;
 };
 
 // A block's keys are counted while the next block is swept. The scalar increments then overlap the
-// vector arithmetic, and a block that turns out to hold NaN has touched no counter.
+// vector arithmetic, and a block that has to be swept again has touched no counter.
 struct KeyPipeline {
-  uint16_t* keys;  // Each includes the offset of its table.
-  uint32_t* tables;
-  bool count_previous;  // `keys` holds as many keys to count as this sweep will write.
+  uint16_t* keys;    // Each includes the offset of its table. Null to make none.
+  uint32_t* tables;  // If not null, `keys` holds as many keys to count as this sweep will write.
 };
 
-// With a null `pipeline`, a sweep makes no keys.
 template <class T>
-using Sweep = Sums (*)(const T* values, int count, RealFor<T> shift, const KeyPipeline* pipeline);
+using Sweep = Sums (*)(const T* values, int count, const SweepSettings<RealFor<T>>& settings,
+                       KeyPipeline pipeline);
 
+// A value that is not finite gets the bin of zero.
 template <class T>
 using LinearSweep = void (*)(const T* values, int count, LinearBins bins, int32_t* indices);
 

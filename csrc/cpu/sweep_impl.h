@@ -59,12 +59,25 @@ struct PortableIsa {
   }
 };
 
+template <class T>
+constexpr auto kInfinityBits = int32_t{kFloatInfinity};
+template <>
+constexpr auto kInfinityBits<double> = int64_t{0x7ff} << 52;
+template <>
+constexpr auto kInfinityBits<BFloat16> = int16_t{0x7f80};
+template <>
+constexpr auto kInfinityBits<Float16> = int16_t{0x7c00};
+
+// Each does more than the one before it. See SweepSettings.
+enum class Mode { kPlain, kScaled, kFiltered };
+
 template <class Isa, class T>
 struct Sweeper {
   using Real = RealFor<T>;
   using Word = typename Strip<Real>::Word;
   using Reals = Vector<Real, Isa::kBytes>;
   using Words = Vector<Word, Isa::kBytes>;
+  using SignedWords = Vector<std::make_signed_t<Word>, Isa::kBytes>;
   using Halves = Vector<uint16_t, Isa::kBytes>;
   using SignedHalves = Vector<int16_t, Isa::kBytes>;
 
@@ -96,52 +109,58 @@ struct Sweeper {
 
   static HX_INLINE Reals magnitude(Reals x) { return (Reals)((Words)x & (~Word{0} >> 1)); }
 
-  // The top 16 bits of a double's float32 form, as key_of(double) has them below 2^128.
+  // The top 16 bits of a double's float32 form, as key_of(double) has them.
+  template <Mode kMode>
   static HX_INLINE Words narrowed(Reals x) {
-    const Words floored = (Words)larger(magnitude(x), Reals{} + 0x1p-127);
-    return ((floored >> 45) - ((1023 - 127) << 7)) | ((Words)x >> 63 << 15);
+    Reals size = larger(magnitude(x), Reals{} + 0x1p-127);
+    if constexpr (kMode != Mode::kPlain) size = smaller(size, Reals{} + 0x1.ffp128);
+    return (((Words)size >> 45) - ((1023 - 127) << 7)) | ((Words)x >> 63 << 15);
   }
 
   static HX_INLINE Halves top_halves(Reals a, Reals b) {
     return (Halves)((Words)a >> 16 | ((Words)b & 0xffff0000));
   }
 
-  struct KeyLanes {
-    Halves floor;
-    Halves table;
+  struct KeyMaker {
+    Halves floor{}, table{}, common_key{}, common{};
+
+    HX_INLINE explicit KeyMaker(int key) {
+      for (int lane = 0; lane < kHalfLanes; ++lane) {
+        floor[lane] = lane << (kKeyShift - 16);
+        table[lane] = lane % kTables * kTableStride;
+        common_key[lane] = key;
+      }
+    }
+
+    // Zeros would pile onto one counter. All keys with a zero exponent mean the centre bin, so each
+    // lane raises its zeros to a key of its own: +0 by the unsigned maximum, -0 by the signed one.
+    template <Mode kMode>
+    HX_INLINE void write(Halves top, uint16_t* to) {
+      if constexpr (kMode != Mode::kPlain) {
+        const Halves is_common = (Halves)(top >> (kKeyShift - 16) == common_key);
+        common -= is_common;
+        top &= ~is_common;
+      }
+      top = larger(top, floor);
+      top = (Halves)larger((SignedHalves)top, (SignedHalves)(floor | 0x8000));
+      store((top >> (kKeyShift - 16)) + table, to);
+    }
+
+    template <Mode kMode>
+    HX_INLINE void write(const T* from, const Group& x, uint16_t* to) {
+      if constexpr (std::is_same_v<T, double>) {
+        const Words top = narrowed<kMode>(x.a) | narrowed<kMode>(x.b) << 16 |
+                          narrowed<kMode>(x.c) << 32 | narrowed<kMode>(x.d) << 48;
+        write<kMode>((Halves)top, to);
+      } else if constexpr (std::is_same_v<T, BFloat16> && kMode != Mode::kFiltered) {
+        write<kMode>(load<Halves>(from), to);
+        write<kMode>(load<Halves>(from + kHalfLanes), to + kHalfLanes);
+      } else {
+        write<kMode>(top_halves(x.a, x.b), to);
+        write<kMode>(top_halves(x.c, x.d), to + kHalfLanes);
+      }
+    }
   };
-
-  static HX_INLINE KeyLanes key_lanes() {
-    KeyLanes lanes{};
-    for (int lane = 0; lane < kHalfLanes; ++lane) {
-      lanes.floor[lane] = lane << (kKeyShift - 16);
-      lanes.table[lane] = lane % kTables * kTableStride;
-    }
-    return lanes;
-  }
-
-  // Zeros would pile onto one counter. All keys with a zero exponent mean the centre bin, so each
-  // lane raises its zeros to a key of its own: +0 by the unsigned maximum, -0 by the signed one.
-  static HX_INLINE void store_keys(Halves top, const KeyLanes& lanes, uint16_t* to) {
-    top = larger(top, lanes.floor);
-    top = (Halves)larger((SignedHalves)top, (SignedHalves)(lanes.floor | 0x8000));
-    store((top >> (kKeyShift - 16)) + lanes.table, to);
-  }
-
-  static HX_INLINE void store_group_keys(const T* from, const Group& x, const KeyLanes& lanes,
-                                         uint16_t* to) {
-    if constexpr (std::is_same_v<T, double>) {
-      const Words top =
-          narrowed(x.a) | narrowed(x.b) << 16 | narrowed(x.c) << 32 | narrowed(x.d) << 48;
-      store_keys((Halves)top, lanes, to);
-    } else if constexpr (std::is_same_v<T, BFloat16>) {
-      store_keys(load<Halves>(from), lanes, to);
-      store_keys(load<Halves>(from + kHalfLanes), lanes, to + kHalfLanes);
-    } else {
-      store_keys(top_halves(x.a, x.b), lanes, to);
-      store_keys(top_halves(x.c, x.d), lanes, to + kHalfLanes);
-    }
-  }
 
   static HX_INLINE void count_group_keys(const uint16_t* keys, uint32_t* tables) {
 #pragma GCC unroll 32
@@ -152,25 +171,57 @@ struct Sweeper {
     }
   }
 
-  using ZeroCounts = std::conditional_t<sizeof(T) == 2, Halves, Words>;
+  // The elements' own bits, so that 16-bit types are classified twice as many at a time.
+  using Bit = std::make_signed_t<std::conditional_t<sizeof(T) == 2, uint16_t, Word>>;
+  using Bits = Vector<Bit, Isa::kBytes>;
+  static constexpr Bit kSignBit = std::numeric_limits<Bit>::min();
 
-  // Minus the number of zeros, in lanes as wide as the element.
-  static HX_INLINE ZeroCounts zeros_in(const T* from, const Group& size) {
-    if constexpr (sizeof(T) == 2) {
-      return (Halves)(((load<Halves>(from) & 0x7fff) == 0) +
-                      ((load<Halves>(from + kHalfLanes) & 0x7fff) == 0));
-    } else {
-      return (Words)(((Words)size.a == 0) + ((Words)size.b == 0) + ((Words)size.c == 0) +
-                     ((Words)size.d == 0));
+  struct Counts {
+    Bits zeros{}, nonfinite{}, posinf{}, neginf{};
+
+    template <Mode kMode>
+    HX_INLINE void add(const T* from) {
+      constexpr Bit kInfinity = kInfinityBits<T>;
+#pragma GCC unroll 4
+      for (int i = 0; i < kGroup; i += Isa::kBytes / sizeof(T)) {
+        const Bits bits = load<Bits>(from + i), size = bits & Bit{~kSignBit};
+        zeros -= size == 0;
+        if constexpr (kMode == Mode::kFiltered) {
+          nonfinite -= size > Bit{kInfinity - 1};
+          posinf -= bits == kInfinity;
+          neginf -= bits == Bit{kInfinity | kSignBit};
+        }
+      }
     }
+  };
+
+  // No more than a block's elements, which fit any lane.
+  template <class V>
+  static HX_INLINE int total(V counts) {
+    auto sum = counts[0];
+    for (size_t lane = 1; lane < sizeof(V) / sizeof(sum); ++lane) sum += counts[lane];
+    return sum;
   }
 
-  template <bool kMakeKeys, bool kCountKeys, bool kShift = true>
-  static Sums sweep(const T* values, int count, Real shift, uint16_t* keys, uint32_t* tables) {
-    const KeyLanes lanes = key_lanes();
+  // Takes what is not finite out of the extremes, and makes it 0 in the value and in its gap.
+  static HX_INLINE void filter(Reals& x, Reals& gap, Reals& low, Reals& high) {
+    const Words out = (Words)((SignedWords)magnitude(x) > kInfinityBits<Real> - 1);
+    const Reals or_nan = (Reals)((Words)x | out);
+    low = smaller(or_nan, low);
+    high = larger(or_nan, high);
+    x = (Reals)((Words)x & ~out);
+    gap = (Reals)((Words)gap & ~out);
+  }
+
+  template <Mode kMode, bool kMakeKeys>
+  static Sums sweep(const T* values, int count, const SweepSettings<Real>& settings,
+                    KeyPipeline pipeline) {
+    const Real scale = kMode == Mode::kPlain ? 1 : settings.scale;
+    const Real shift = kMode == Mode::kPlain ? 0 : settings.shift;
+    KeyMaker keys(settings.common_key);
+    Counts counts;
     Reals shifted{}, squares{}, l1{};
-    Reals low = load_group(values).a, high = low;
-    ZeroCounts zeros{};
+    Reals low = Reals{} + std::numeric_limits<Real>::infinity(), high = -low;
     for (int start = 0; start < count; start += kFoldEvery) {
       Reals part_shifted{}, part_squares{}, part_l1{};
       const int end = lesser(start + kFoldEvery, count);
@@ -179,25 +230,41 @@ struct Sweeper {
         for (size_t line = 0; line < kGroup * sizeof(T); line += 64) {
           __builtin_prefetch(reinterpret_cast<const char*>(from) + kPrefetchBytes + line);
         }
-        if constexpr (kCountKeys) count_group_keys(keys + i, tables);
-        const Group x = load_group(from);
-        if constexpr (kMakeKeys) store_group_keys(from, x, lanes, keys + i);
-
-        low = smaller(low, smaller(smaller(x.a, x.b), smaller(x.c, x.d)));
-        high = larger(high, larger(larger(x.a, x.b), larger(x.c, x.d)));
-        const Group size{magnitude(x.a), magnitude(x.b), magnitude(x.c), magnitude(x.d)};
-        part_l1 += (size.a + size.b) + (size.c + size.d);
-        zeros -= zeros_in(from, size);
-        const Group gap = kShift ? Group{x.a - shift, x.b - shift, x.c - shift, x.d - shift} : x;
+        if (kMakeKeys && pipeline.tables) count_group_keys(pipeline.keys + i, pipeline.tables);
+        counts.template add<kMode>(from);
+        Group x = load_group(from);
+        Group gap{x.a * scale - shift, x.b * scale - shift, x.c * scale - shift,
+                  x.d * scale - shift};
+        if constexpr (kMode == Mode::kFiltered) {
+          filter(x.a, gap.a, low, high);
+          filter(x.b, gap.b, low, high);
+          filter(x.c, gap.c, low, high);
+          filter(x.d, gap.d, low, high);
+        } else {
+          low = smaller(low, smaller(smaller(x.a, x.b), smaller(x.c, x.d)));
+          high = larger(high, larger(larger(x.a, x.b), larger(x.c, x.d)));
+        }
+        part_l1 += magnitude(x.a) * scale + magnitude(x.b) * scale + magnitude(x.c) * scale +
+                   magnitude(x.d) * scale;
         part_shifted += (gap.a + gap.b) + (gap.c + gap.d);
         part_squares += gap.a * gap.a + gap.b * gap.b + gap.c * gap.c + gap.d * gap.d;
+        if constexpr (kMakeKeys) keys.template write<kMode>(from, x, pipeline.keys + i);
       }
       shifted += part_shifted;
       squares += part_squares;
       l1 += part_l1;
     }
 
-    Sums sums{0, 0, 0, low[0], high[0], 0};
+    Sums sums{0,
+              0,
+              0,
+              low[0],
+              high[0],
+              total(counts.zeros),
+              total(keys.common),
+              total(counts.nonfinite),
+              total(counts.posinf),
+              total(counts.neginf)};
     for (int lane = 0; lane < kLanes; ++lane) {
       sums.shifted += shifted[lane];
       sums.squares += squares[lane];
@@ -205,19 +272,21 @@ struct Sweeper {
       sums.min = lesser<double>(sums.min, low[lane]);
       sums.max = greater<double>(sums.max, high[lane]);
     }
-    for (size_t lane = 0; lane < Isa::kBytes / sizeof(T); ++lane) sums.zeros += zeros[lane];
     return sums;
   }
 
-  static Sums moments(const T* values, int count, Real shift, const KeyPipeline* pipeline) {
-    // Without keys the arithmetic is the limit, and most data need no shift.
-    if (!pipeline && shift == 0)
-      return sweep<false, false, false>(values, count, 0, nullptr, nullptr);
-    if (!pipeline) return sweep<false, false>(values, count, shift, nullptr, nullptr);
-    if (pipeline->count_previous) {
-      return sweep<true, true>(values, count, shift, pipeline->keys, pipeline->tables);
-    }
-    return sweep<true, false>(values, count, shift, pipeline->keys, nullptr);
+  template <bool kMakeKeys>
+  static Sweep<T> sweep_for(const SweepSettings<Real>& settings) {
+    if (settings.filter) return sweep<Mode::kFiltered, kMakeKeys>;
+    const bool plain =
+        settings.scale == 1 && settings.shift == 0 && (!kMakeKeys || settings.common_key == kNoKey);
+    return plain ? sweep<Mode::kPlain, kMakeKeys> : sweep<Mode::kScaled, kMakeKeys>;
+  }
+
+  static Sums moments(const T* values, int count, const SweepSettings<Real>& settings,
+                      KeyPipeline pipeline) {
+    const Sweep<T> run = pipeline.keys ? sweep_for<true>(settings) : sweep_for<false>(settings);
+    return run(values, count, settings, pipeline);
   }
 
   static void linear_bins(const T* values, int count, LinearBins bins, int32_t* indices) {
@@ -226,7 +295,10 @@ struct Sweeper {
       for (int i = 0; i < count; i += kLanes) store(Isa::widen(values + i), widened + i);
       Sweeper<Isa, float>::linear_bins(widened, count, bins, indices);
     } else {
-      for (int i = 0; i < count; ++i) indices[i] = bins.bin(static_cast<Real>(values[i]));
+      for (int i = 0; i < count; ++i) {
+        const Real value = static_cast<Real>(values[i]);
+        indices[i] = bins.bin(value - value == 0 ? value : 0);
+      }
     }
   }
 

@@ -15,8 +15,12 @@ constexpr int64_t kMinElementsPerThread = 32768;
 
 // How many of `elements` make one task.
 inline int64_t task_size(int64_t elements) {
-  constexpr int64_t kMinBlocks = 2;
-  return kBlockElements * greater(kMinBlocks, ceil_div(elements, kMaxTasks * kBlockElements));
+  // Each task finds the settings that suit its data anew, so longer ones are better, once there are
+  // enough to share out evenly.
+  constexpr int64_t kMinBlocks = 2, kEnoughBlocks = 16, kEnoughTasks = 16;
+  const int64_t blocks = ceil_div<int64_t>(elements, kBlockElements);
+  const int64_t wanted = clamped(blocks / kEnoughTasks, kMinBlocks, kEnoughBlocks);
+  return kBlockElements * greater(wanted, ceil_div(blocks, kMaxTasks));
 }
 
 // One thread's tasks. First come its own, which the op before probably left in its cache. Then it

@@ -28,26 +28,36 @@ ThreadHistogram::ThreadHistogram(const Histogram& histogram, int64_t repeats)
   tables_ = thread_tables(table_stride_);
 }
 
-void ThreadHistogram::note_range(int count, double min, double max) {
-  if (!tables_ || count == 0) return;
+void ThreadHistogram::note(int64_t count, double min, double max) {
   min_ = pending_ ? lesser(min_, min) : min;
   max_ = pending_ ? greater(max_, max) : max;
   pending_ += count;
   if (pending_ > INT32_MAX) flush();
 }
 
-void ThreadHistogram::add_linear(const int32_t* indices, int count) {
+void ThreadHistogram::add_constant(double value, int times) {
+  const bool log = histogram_.kind == Histogram::Kind::kLog;
+  tables_[log ? key_of(value) : histogram_.linear.bin(value)] += times;
+  note(times, value, value);
+}
+
+void ThreadHistogram::add_linear(const int32_t* indices, int count, const Sums& sums) {
   uint32_t* const second = tables_ + table_stride_;
 #pragma GCC unroll 4
   for (int i = 0; i < count; i += kTables) {
     ++tables_[indices[i]];
     ++second[indices[i + 1]];
   }
+  false_zeros_ += sums.nonfinite;
+  const double zero = sums.nonfinite ? 0 : sums.min;
+  note(count, lesser(sums.min, zero), greater(sums.max, zero));
 }
 
-KeyPipeline ThreadHistogram::pipeline(int count) {
-  if (waiting_keys_ != count) count_waiting_keys();
-  return {keys_, tables_, std::exchange(waiting_keys_, 0) != 0};
+void ThreadHistogram::add_keys(int count, const Sums& sums, int common_key) {
+  waiting_keys_ += count;
+  if (sums.common) tables_[common_key] += sums.common;
+  false_zeros_ += sums.nonfinite + sums.common;
+  note(count + sums.common, sums.min, sums.max);
 }
 
 void ThreadHistogram::count_waiting_keys() {
@@ -57,11 +67,32 @@ void ThreadHistogram::count_waiting_keys() {
 }
 
 void ThreadHistogram::flush() {
-  if (pending_ == 0) return;
-  count_waiting_keys();
+  const bool log = histogram_.kind == Histogram::Kind::kLog;
+  const bool few = pending_ == waiting_keys_ && pending_ <= kFewKeys;
+  if (!few) count_waiting_keys();
   const auto lock = lock_state(histogram_.counters);
-  histogram_.kind == Histogram::Kind::kLog ? flush_log() : flush_linear();
-  pending_ = 0;
+  few ? flush_few_keys() : log ? flush_log() : flush_linear();
+  if (false_zeros_) {
+    histogram_.counters[log ? kCentreBin : histogram_.linear.bin(0)] -= false_zeros_ * repeats_;
+  }
+  pending_ = false_zeros_ = 0;
+}
+
+void ThreadHistogram::flush_few_keys() {
+  const int count = std::exchange(waiting_keys_, 0);
+  for (int i = 0; i < count; ++i) {
+    keys_[i] = log_bin(keys_[i] < kTableStride ? keys_[i] : keys_[i] - kTableStride);
+  }
+  // Zeros are set aside, since each would wait for the one before.
+  int others = 0;
+  for (int i = 0; i < count; ++i) {
+    const uint16_t bin = keys_[others] = keys_[i];
+    others += bin != kCentreBin;
+  }
+  int64_t* const counters = histogram_.counters;
+  const int64_t repeats = repeats_;
+  for (int i = 0; i < others; ++i) counters[keys_[i]] += repeats;
+  if (others < count) counters[kCentreBin] += (count - others) * repeats;
 }
 
 // Walks down from the largest magnitude, and stops once every value is found.

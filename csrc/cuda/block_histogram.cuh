@@ -23,10 +23,14 @@ __device__ __forceinline__ int log_slot(int key) {
   return 2 * (kWarp - 1 + distance) + key / kKeySign;
 }
 
-// The same for a zero or a value in the fine bins, in three of the scarce integer instructions.
+// The key below the fine bins that leads this thread to its own slots for the centre bin.
+__device__ __forceinline__ int lane_key_of_zero() {
+  return -fine_distance(0) - static_cast<int>(threadIdx.x % kWarp);
+}
+
+// `log_slot` for a zero or a value in the fine bins, in three of the scarce integer instructions.
 __device__ __forceinline__ int fine_log_slot(float value) {
-  const int key_of_zero = -fine_distance(0) - static_cast<int>(threadIdx.x % kWarp);
-  const float magnitude = fmax(fabs(value), bit_cast<float>(key_of_zero << kKeyShift));
+  const float magnitude = fmax(fabs(value), bit_cast<float>(lane_key_of_zero() << kKeyShift));
   return __funnelshift_l(bit_cast<uint32_t>(value), key_of(magnitude), 1) +
          2 * (kWarp - 1 + fine_distance(0));
 }

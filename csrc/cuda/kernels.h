@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "core/accumulation.h"
 #include "core/ring.h"
@@ -39,6 +40,10 @@ Context context_for(int device, void* stream);
 // Adds what the mask keeps of a view in memory order, in one pass.
 void accumulate(const Context& context, const View& view, const Accumulation& into,
                 Workspace* workspace);
+
+// One kernel takes several dozen dense tensors of the usual dtypes. Any other gets its own.
+void accumulate_many(const Context& context, const std::vector<Observation>& observations,
+                     Workspace* workspace);
 
 void end_step(const Context& context, const SiteTable& table, int64_t every);
 

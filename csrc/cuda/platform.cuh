@@ -44,4 +44,49 @@ __device__ __forceinline__ float widen(Float16 half) {
   return value;
 }
 
+// Two float16 in a word.
+__device__ __forceinline__ uint32_t half2_abs(uint32_t a) {
+  asm("abs.f16x2 %0, %0;" : "+r"(a));
+  return a;
+}
+
+__device__ __forceinline__ uint32_t half2_add(uint32_t a, uint32_t b) {
+  asm("add.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Adds 1 to each half of `count` where the magnitude of `a` is below `limit`.
+__device__ __forceinline__ uint32_t half2_count_below(uint32_t count, uint32_t a, uint32_t limit) {
+  uint32_t ones;
+  asm("set.lt.f16x2.f16x2 %0, %1, %2;" : "=r"(ones) : "r"(half2_abs(a)), "r"(limit));
+  return half2_add(count, ones);
+}
+
+#if __CUDA_ARCH__ >= 800
+__device__ __forceinline__ uint32_t half2_min(uint32_t a, uint32_t b) {
+  asm("min.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+__device__ __forceinline__ uint32_t half2_max(uint32_t a, uint32_t b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+#else
+// In each half, `yes` where a < b, and otherwise `no`.
+__device__ __forceinline__ uint32_t half2_pick(uint32_t a, uint32_t b, uint32_t yes, uint32_t no) {
+  uint32_t less;
+  asm("set.lt.u32.f16x2 %0, %1, %2;" : "=r"(less) : "r"(a), "r"(b));
+  return (yes & less) | (no & ~less);
+}
+
+__device__ __forceinline__ uint32_t half2_min(uint32_t a, uint32_t b) {
+  return half2_pick(a, b, a, b);
+}
+
+__device__ __forceinline__ uint32_t half2_max(uint32_t a, uint32_t b) {
+  return half2_pick(a, b, b, a);
+}
+#endif
+
 }  // namespace hx::cuda

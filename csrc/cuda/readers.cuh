@@ -84,6 +84,7 @@ struct DenseReader {
            !view.mask && view.channel.size == 1;
   }
 
+  DenseReader() = default;
   explicit DenseReader(const View& view)
       : data(static_cast<const char*>(view.data)),
         count(view.numel),

@@ -74,13 +74,21 @@ def accumulate_many(
 
     For the statistics of an update, `torch.sub(new, old, out=old)` needs no further memory.
     """
-    real, extras = moments.real_dtype(words.device), Extras(loss_scale)
-    for i, (tensor, row) in enumerate(zip(tensors, rows, strict=True)):
-        histogram = (None, None) if counters is None else (counters[i], binning)
-        state = State(words[row], *histogram, real, part_of=streams)
-        accumulator(state)(tensor, order and order + i, extras)
-        if streams is not None:
-            streams.release(state.words)
+    device, streams = words.device, streams or StreamOrder.on(words.device)
+    counters = () if counters is None else tuple(counters)
+    on_gpu = isinstance(streams, CudaStreamOrder)
+    stream = streams.join(loss_scale) if isinstance(streams, CudaStreamOrder) else None
+    if backends.is_native(device):
+        workspace = workspace_for(device, stream) if on_gpu else None
+        bins = bins_argument(binning)
+        native.accumulate_many(tensors, words, rows, counters, order, *bins, loss_scale, workspace)
+        return
+    real, extras = moments.real_dtype(device), Extras(loss_scale)
+    with streams.exclusive():
+        for i, (tensor, row) in enumerate(zip(tensors, rows, strict=True)):
+            histogram = (counters[i], binning) if counters else (None, None)
+            state = State(words[row], *histogram, real, part_of=StreamOrder())
+            accumulate_in_torch(tensor, state, order and order + i, extras)
 
 
 def _add_in_torch(

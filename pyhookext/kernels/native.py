@@ -53,12 +53,17 @@ def _check_devices(*arguments: object) -> None:
 extension, missing_because = _load()
 
 if extension is not None:
-    accumulate = torch_internals.bare_op(torch.ops.pyhookext.accumulate.default)
+    # It skips the dispatcher, unless a dispatch mode or the profiler is there to see the op.
+    accumulate = extension.direct_accumulate(
+        torch_internals.bare_op(torch.ops.pyhookext.accumulate.default),
+        torch_internals.op_observers(),
+    )
+    accumulate_many = torch_internals.bare_op(torch.ops.pyhookext.accumulate_many.default)
     end_step = torch_internals.bare_op(torch.ops.pyhookext.end_step.default)
     store = torch_internals.bare_op(torch.ops.pyhookext.store.default)
 
     _library = torch.library.Library("pyhookext", "FRAGMENT")
-    for _op in ("accumulate", "end_step", "store"):
+    for _op in ("accumulate", "accumulate_many", "end_step", "store"):
         # Nothing here is differentiable, so callers need not pay for a detach.
         _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"pyhookext::{_op}", _check_devices, lib=_library)

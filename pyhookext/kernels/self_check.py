@@ -28,8 +28,9 @@ class _Case(NamedTuple):
     dtype: torch.dtype
     view: Callable[[Tensor], Tensor]
     binning: Binning | None
-    # With channels, there is a mask too.
     channel_dim: int | None = None
+    # A mask where there are channels, and otherwise a loss scale.
+    extra: bool = True
 
 
 _STATISTICS = {
@@ -38,6 +39,8 @@ _STATISTICS = {
     "bfloat16 rows": _Case(torch.bfloat16, lambda x: x.view(25, 20, -1), LogBins(), 1),
     "float32 columns": _Case(torch.float32, lambda x: x[:, :20], None, 1),
     "float64": _Case(torch.float64, lambda x: x[:, ::3], LogBins()),
+    "bfloat16 pairs": _Case(torch.bfloat16, lambda x: x, LogBins(), extra=False),
+    "bfloat16 column pairs": _Case(torch.bfloat16, lambda x: x, LogBins(), 1, extra=False),
 }
 _COPIES: dict[str, tuple[Callable[[Tensor], Tensor], torch.dtype]] = {
     "a cast": (lambda x: x, torch.bfloat16),
@@ -87,6 +90,8 @@ def _wrong_answers(device: torch.device) -> Iterator[str]:
         expected = _one_step(x, case, accumulate_in_torch, site_state.end_step_in_torch)
         if not all(map(_agree, found, expected)):
             yield name
+    if not _many_agree(values, device, workspace):
+        yield "many tensors"
     for name, (view, dtype) in _COPIES.items():
         x = view(values.to(device))
         slots = torch.zeros(2, x.numel(), dtype=dtype, device=device)
@@ -95,6 +100,22 @@ def _wrong_answers(device: torch.device) -> Iterator[str]:
         copied = slots[1].cpu().allclose(view(values).to(dtype).flatten(), 0, 0, equal_nan=True)
         if not copied or cursor.tolist() != [1, 0]:
             yield name
+
+
+def _many_agree(values: Tensor, device: torch.device, workspace: Tensor) -> bool:
+    # The first takes several blocks on the device, and is read once on the host.
+    tensors = [values.expand(5, -1, -1), values[0].bfloat16(), values[1, :3].half()]
+    words = zero_words(device, len(tensors), moments.WORDS)
+    counters = [zero_words(device, LogBins.n + 2) for _ in tensors]
+    dense = [values.to(device).repeat(5, 1), *(x.to(device) for x in tensors[1:])]
+    native.accumulate_many(dense, words, range(len(dense)), counters, 0, 0, 0, 0, None, workspace)
+    for x, row, counts in zip(tensors, words.cpu(), counters, strict=True):
+        expected = State.empty(_HOST, LogBins())
+        accumulate_in_torch(x, expected, 0, Extras())
+        found = [*moments.unpack(row), counts.cpu()]
+        if not all(map(_agree, found, [*expected.moments, expected.counters])):
+            return False
+    return True
 
 
 def _end_step_natively(accounts: Tensor, history: Tensor, every: int) -> None:
@@ -115,6 +136,8 @@ def _one_step(
     if dim is not None:
         mask = torch.arange(len(x), device=_HOST) % 3 != 1
         extras = Extras(None, mask.to(device), zero_words(device, x.size(dim), moments.WORDS), dim)
+    if not case.extra:
+        extras = extras._replace(loss_scale=None, mask=None)
     add(x, State(accounts[0], counters, case.binning), 1, extras)
     end_step(accounts, zero_words(device, 1, 1, site_state.ENTRY_WORDS), 2)
 
@@ -125,7 +148,8 @@ def _one_step(
     return fields if counters is None else [*fields, counters.cpu()]
 
 
-def _agree(found: Tensor, expected: Tensor) -> bool:
+def _agree(found: Tensor, expected: Tensor | None) -> bool:
+    assert expected is not None
     if found.is_floating_point():
         return found.allclose(expected, rtol=1e-5, atol=1e-5)
     return found.equal(expected)

@@ -55,3 +55,16 @@ def test_a_loss_scale_is_taken_out(backend):
     accumulate_many(tensors, words, [0, 1], loss_scale=torch.tensor(8.0))
     for x, row in zip(tensors, words, strict=True):
         assert_stats(hx.Stats(State(row, None, None)), x.float() / 8)
+
+
+def test_the_thread_count_changes_no_bit():
+    tensors = [5 + torch.randn(size) for size in (30_000, 7, 200_000, *[3_000] * 100)]
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(table(2))
+            accumulate_many(tensors, results[-1], [i % 2 for i in range(len(tensors))])
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)

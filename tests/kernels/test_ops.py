@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import pyhookext as hx
+from pyhookext.kernels import native
 from pyhookext.kernels.binning import LogBins
 from pyhookext.kernels.state import State
 from tests.reference import assert_stats
 
 accumulate = torch.ops.pyhookext.accumulate.default
+accumulate_many = torch.ops.pyhookext.accumulate_many.default
 X = torch.randn(100)
 
 
@@ -45,9 +47,10 @@ BAD_ARGUMENTS = {
 
 
 @pytest.mark.parametrize("message", BAD_ARGUMENTS)
-def test_bad_arguments(message):
+@pytest.mark.parametrize("call", [accumulate, native.accumulate], ids=["op", "direct"])
+def test_bad_arguments(call, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
-        accumulate(*BAD_ARGUMENTS[message]())
+        call(*BAD_ARGUMENTS[message]())
 
 
 def test_threads_that_share_a_state_lose_nothing():
@@ -55,3 +58,54 @@ def test_threads_that_share_a_state_lose_nothing():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda part: accumulate(part, state.words, state.counters), parts))
     assert_stats(hx.Stats(state), *parts)
+
+
+def test_opcheck_of_many():
+    arguments = ([X, X.half()], words((2, 10)), [1, 0], [words(LogBins.n + 2) for _ in range(2)])
+    assert set(torch.library.opcheck(accumulate_many, arguments).values()) == {"SUCCESS"}
+
+
+BAD_LISTS = {
+    "2 rows, but found 1": lambda: ([X, X], [0], []),
+    "a row from 0 to 1, but found 2": lambda: ([X, X], [0, 2], []),
+    "but found -1": lambda: ([X, X], [0, -1], []),
+    "2 histograms or none": lambda: ([X, X], [0, 1], [words(LogBins.n + 2)]),
+    "elements, but found 5": lambda: ([X], [0], [words(5)]),
+    "freed": lambda: ([X, freed()], [0, 1], []),
+}
+
+
+@pytest.mark.parametrize("message", BAD_LISTS)
+def test_a_bad_list_writes_nothing(message):
+    table, (tensors, rows, counters) = words((2, 10)), BAD_LISTS[message]()
+    with pytest.raises(RuntimeError, match=message):
+        accumulate_many(tensors, table, rows, counters)
+    assert not table.any()
+
+
+def test_what_dlpack_does_not_tell_is_not_overlooked():
+    negated = torch.complex(X, X + 1).conj().imag
+    assert negated.is_neg()
+    assert_stats(hx.stats(negated), -(X + 1))
+    whole = torch.ones(100)
+    part = whole[50:]
+    for size in (200, 0):
+        whole.untyped_storage().resize_(size)
+        with pytest.raises(RuntimeError, match="freed"):
+            hx.stats(part)
+
+
+def test_the_profiler_sees_the_op():
+    with torch.profiler.profile() as profile:
+        hx.stats(X)
+    assert [each.name for each in profile.events()].count("pyhookext::accumulate") == 1
+
+
+def test_the_dispatcher_is_skipped_for_plain_tensors_only():
+    dispatched = []
+    direct = native.extension.direct_accumulate(lambda x, *_: dispatched.append(x), ())
+    unusual, record = X.to(torch.float8_e5m2), words(10)
+    for x in (X, unusual):
+        direct(x, record, None)
+    assert [id(x) for x in dispatched] == [id(unusual)]
+    assert_stats(hx.Stats(State(record, None, None)), X)

@@ -20,6 +20,10 @@ struct Kernels {
     hx::cpu::accumulate(context, view, into);
   }
 
+  void accumulate_many(const std::vector<hx::Observation>& observations) const {
+    hx::cpu::accumulate_many(context, observations);
+  }
+
   void end_step(const hx::SiteTable& table, int64_t every) const {
     hx::cpu::end_step(table, every);
   }

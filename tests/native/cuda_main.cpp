@@ -22,6 +22,15 @@ struct Kernels {
 
   void accumulate(const hx::View& view, const hx::Accumulation& into, int stream) const {
     hx::cuda::accumulate(context, view, into, &workspaces[stream]);
+    check_tickets(stream);
+  }
+
+  void accumulate_many(const std::vector<hx::Observation>& observations) const {
+    hx::cuda::accumulate_many(context, observations, &workspaces[0]);
+    check_tickets(0);
+  }
+
+  void check_tickets(int stream) const {
     const hx::cuda::Tickets zero{};
     if (std::memcmp(&workspaces[stream].tickets, &zero, sizeof(zero))) {
       emulator::fail("a ticket was left half counted");

@@ -105,6 +105,27 @@ void serve_accumulate(const Kernels& kernels) {
   observation.write();
 }
 
+// Each input adds to a site state of its own, of which the last is paused.
+template <class Kernels>
+void serve_many(const Kernels& kernels) {
+  const std::vector<Tensor> inputs(read_value<int64_t>());
+  const Binning binning;
+  const std::vector<float> loss_scale = read_array<float>();
+  std::vector<hx::SiteState> sites(inputs.size());
+  sites.back().paused = 1;
+  std::vector<std::vector<int64_t>> counters(inputs.size(), std::vector<int64_t>(binning.counters));
+  std::vector<hx::Observation> observations;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    observations.push_back(
+        {inputs[i].layout(),
+         {&sites[i].running, binning.histogram(counters[i].data()), nullptr, &sites[i],
+          static_cast<int64_t>(i + 1), loss_scale.empty() ? nullptr : loss_scale.data()}});
+  }
+  kernels.accumulate_many(observations);
+  write_array(sites);
+  for (const auto& each : counters) write_array(each);
+}
+
 // One step per loss scale. In each, all streams at once add the input to the last of many sites.
 template <class Kernels>
 void serve_steps(const Kernels& kernels) {
@@ -147,7 +168,7 @@ void serve_store(const Kernels& kernels) {
 // Answers cases until the input ends.
 template <class Kernels>
 [[noreturn]] void serve(const Kernels& kernels) {
-  void (*const kinds[])(const Kernels&) = {serve_accumulate, serve_store, serve_steps};
+  void (*const kinds[])(const Kernels&) = {serve_accumulate, serve_store, serve_steps, serve_many};
   while (true) kinds[read_value<int64_t>()](kernels);
 }
 

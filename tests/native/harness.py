@@ -82,6 +82,24 @@ def check_statistics(command, cases):
             assert_channels(stats, [x], dim, [mask], bins)
 
 
+def check_many(command, tensors, histogram, loss_scale=None):
+    """All in one call, with a copy of the first at the end that goes to a paused site."""
+    inputs, binning = [*tensors, tensors[0]], binning_for(histogram)
+    request = integers(3) + integers(len(inputs)) + b"".join(map(encode_tensor, inputs))
+    request += encode_binning(binning) + _array(struct.pack("f", loss_scale) if loss_scale else b"")
+    states, *counters = (
+        each if each is None else each.view(torch.int64) for each in exchange(command, request)
+    )
+    *states, paused = states.view(len(inputs), -1)
+    for order, (x, state, counts) in enumerate(zip(tensors, states, counters, strict=False), 1):
+        stats = hx.Stats(State(state[site_state.RUNNING], counts, binning))
+        seen = x.float() / loss_scale if loss_scale else x
+        assert_stats(stats, seen, bins=histogram if isinstance(histogram, hx.Bins) else None)
+        assert state[site_state.NAN_OR_POSINF] == (order if stats.nan + stats.posinf else 0)
+    assert not paused[: site_state.PAUSED].any()
+    assert counters[-1] is None or not counters[-1].any()
+
+
 def check_copies(command, cases, slots=2):
     """Each case is a tensor that is not empty, and the dtype to store it in."""
     request = b"".join(
@@ -127,6 +145,9 @@ def check_hard_inputs(command):
     hard = [make() for make in HARD.values()]
     cases = [(x, None, None, histogram) for x in hard for histogram in (True, False, BINS)]
     check_statistics(command, cases + [(*make(), True) for make in CHANNELS.values()])
+    check_many(command, [torch.randn(140_000), *hard], True)
+    small = [torch.randn(size).to(FLOATS[size % 2 * 2]) for size in range(80)]
+    check_many(command, small, BINS, loss_scale=0.5)
     copies = [(x, x.dtype) for x in hard if x.numel()]
     casts = [(x, dtype) for x, source in copies if source in FLOATS for dtype in FLOATS[1:]]
     check_copies(command, copies + casts)

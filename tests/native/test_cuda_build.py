@@ -116,14 +116,14 @@ def compiled(tmp_path_factory):
         patch.setattr(cuda_toolkit, "_run", lambda *command: reports.append(run_nvcc(*command)))
         flags = ("-Xptxas=-v", "-Werror=all-warnings", "--keep", f"--keep-dir={folder}")
         objects = [toolkit.compile(each, folder, *flags) for each in ROOT.glob("csrc/cuda/*.cu")]
-    ptx = "".join(each.read_text() for each in folder.glob("*.ptx"))
+    ptx = "".join(each.read_text() for each in folder.glob("*.compute_80.ptx"))
     return Compiled(toolkit, objects, "".join(reports), ptx)
 
 
 @pytest.mark.slow
 def test_no_architecture_spills(compiled):
     entries = re.findall(r"entry function '\w+' for 'sm_(\d+)'", compiled.report)
-    assert sorted(map(int, entries)) == sorted(compiled.toolkit.architectures * 7)
+    assert sorted(map(int, entries)) == sorted(compiled.toolkit.architectures * 10)
     uses = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", compiled.report)
     assert set(uses) == {"0"}
 
@@ -166,6 +166,16 @@ def test_the_main_loop(compiled, reader):
     # Eight for a batch of float32, and four for one of 16-bit values.
     vectors = len(re.findall(r"ld\.global\.nc\.v4\.[ub]32", loop))
     assert vectors == (0 if reader.startswith("Element") else 12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("reader", "vectors"), [("DensePairs", 4), ("ColumnPairs", 0)])
+def test_the_packed_loop(compiled, reader, vectors):
+    loop = main_loop(compiled.ptx, rf"accumulate_kernel\w*{reader}")
+    assert "min.f16x2" in loop
+    assert not re.findall(r"\b(?:add|sub|mul|fma|div|rcp|min|max|setp)\S*\.f64", loop)
+    assert not re.findall(r"\b(?:div|rem)\.[su]64", loop)
+    assert len(re.findall(r"ld\.global\.nc\.v4\.[ub]32", loop)) == vectors
 
 
 @pytest.mark.slow

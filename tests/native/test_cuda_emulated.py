@@ -110,6 +110,13 @@ SMALL_CASES = {
     "channels": lambda command: harness.check_statistics(
         command, [(torch.randn(600, 20), 1, some(600), False), (torch.randn(99, 8), 0, None, True)]
     ),
+    "pairs": lambda command: harness.check_statistics(
+        command,
+        [(x.bfloat16(), None, None, True) for x in (torch.randn(2 * STEP), torch.zeros(2 * STEP))],
+    ),
+    "many": lambda command: harness.check_many(
+        command, [torch.randn(9), torch.ones(17 * STEP)], True
+    ),
     "streams": lambda command: harness.check_steps(command, torch.randn(30, 4), 1),
     "ring": lambda command: harness.check_copies(command, [(torch.randn(2_048), torch.float32)]),
 }

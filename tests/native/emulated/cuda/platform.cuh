@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "core/elements.h"
+#include "core/ring.h"
 #include "cuda/kernels.h"
 #include "emulator.h"
 
@@ -45,6 +46,34 @@ T& shared_memory() {
 }
 
 inline float widen(Float16 half) { return static_cast<float>(half); }
+
+// `operation` gets the values and the bits of two halves, and returns the bits of the result.
+template <class Operation>
+uint32_t on_halves(uint32_t a, uint32_t b, const Operation& operation) {
+  const auto on = [&](uint16_t x, uint16_t y) -> uint32_t {
+    return operation(widen(Float16{x}), widen(Float16{y}), x, y);
+  };
+  return on(a, b) | on(a >> 16, b >> 16) << 16;
+}
+
+inline uint32_t half2_abs(uint32_t a) { return a & 0x7fff7fff; }
+
+inline uint32_t half2_min(uint32_t a, uint32_t b) {
+  return on_halves(a, b, [](float x, float y, int i, int j) { return x < y || y != y ? i : j; });
+}
+
+inline uint32_t half2_max(uint32_t a, uint32_t b) {
+  return on_halves(a, b, [](float x, float y, int i, int j) { return x > y || y != y ? i : j; });
+}
+
+inline uint32_t half2_add(uint32_t a, uint32_t b) {
+  return on_halves(a, b, [](float x, float y, int, int) { return cast<Float16>(x + y).bits; });
+}
+
+inline uint32_t half2_count_below(uint32_t count, uint32_t a, uint32_t limit) {
+  const auto one_if_below = [](float x, float y, int, int) { return fabs(x) < y ? 0x3c00 : 0; };
+  return half2_add(count, on_halves(a, limit, one_if_below));
+}
 
 template <class T>
 T __ldg(const T* address) {
