@@ -177,6 +177,27 @@ class Attachment:
                 recomputation.remember((id(self), name, side), call)
         return None
 
+    def observe_output(self, site: Site, tensor: Tensor, arguments: Arguments) -> None:
+        """`observe` without its loops, for what most hooks get: one plain output, in eager mode."""
+        if self.suspended or (self.sink.paused and not tensor.is_cuda):
+            return None
+        name = site[0]
+        if self.sink.paused or tensor.is_meta or not in_plain_forward():
+            return self.observe(name, "output", [("", tensor)], arguments)
+        plain = self.passes is None and self.mask is None
+        call = UNROUTED if plain else self._route(name, "output")
+        wants_value, wants_gradient = self._wanted["output"]
+        if wants_value:
+            try:
+                self.sink.record(site, tensor, call)
+            except UnobservableError as error:
+                self.sites.skip(site, str(error))
+        if wants_gradient:
+            self._hook_gradient((name, "grad_output"), tensor, call, arguments, None)
+            if in_function_forward():
+                recomputation.remember((id(self), name, "output"), call)
+        return None
+
     def observe_compiled_gradient(
         self, name: str, side: str, suffix: str, gradient: Tensor, call_id: int
     ) -> None:

@@ -65,11 +65,12 @@ class OutputHook(ModuleHook):
             return
         if output is _ABSENT:
             kwargs, output = {}, kwargs
-        tensors = [("", output)] if isinstance(output, Tensor) else suffixed_tensors(output)
         if is_dynamo_compiling():
-            compiled.observe(listener, self, "", tensors, (args, kwargs))
+            compiled.observe(listener, self, "", suffixed_tensors(output), (args, kwargs))
+        elif type(output) is Tensor:
+            listener.observe_output(self.site, output, (args, kwargs))
         else:
-            listener.observe(self.name, "output", tensors, (args, kwargs))
+            listener.observe(self.name, "output", suffixed_tensors(output), (args, kwargs))
 
 
 class _Boundary(ModuleHook):

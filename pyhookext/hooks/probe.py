@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyhookext import torch_internals
+from pyhookext.hooks.sites import Site
 from pyhookext.hooks.tensors import Suffixed
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -31,6 +32,8 @@ class Listener(Protocol):
         call_id: int | None = None,
     ) -> None: ...
 
+    def observe_output(self, site: Site, tensor: Tensor, arguments: Arguments) -> None: ...
+
     def observe_compiled_gradient(
         self, name: str, side: str, suffix: str, gradient: Tensor, call_id: int
     ) -> None: ...
@@ -49,6 +52,7 @@ class Probe:
 
     def __init__(self, name: str, listener: Listener | None = None) -> None:
         self.name, self.listener = name, listener
+        self.site = name, self.side
         serial = next(_serials)
         _probes[serial] = self
         # A graph takes a tensor as an input. A name or a number would be compiled in, per layer.
