@@ -35,6 +35,8 @@ class Batch(NamedTuple):
     wanted: Tensor
     # Only a mask of tokens. One of samples is part of `wanted`.
     mask: Tensor | None
+    # The length of the mask's second dimension, or else of the input's.
+    tokens: int
     digest: str
 
 
@@ -67,7 +69,9 @@ def read_batches(
         digest = fingerprint([*inputs, given, wanted, kept])
         in_turn = torch.arange(seen, seen + size, device="cpu") * place.ranks + place.rank
         seen += size
-        yield Batch(inputs, in_turn if given is None else given, wanted, kept, digest)
+        leading = (x for x in (kept, *tensors_in(*inputs)) if x is not None and not x.is_nested)
+        tokens = next((x.size(1) for x in leading if x.dim() > 1), 0)
+        yield Batch(inputs, in_turn if given is None else given, wanted, kept, tokens, digest)
 
 
 def copied(inputs: Inputs, replacements: dict[int, Any] | None = None) -> Inputs:

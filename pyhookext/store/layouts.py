@@ -32,8 +32,8 @@ class Layout(NamedTuple):
     # Whether that dimension runs through all samples before it comes to their next entry.
     interleaved: bool = False
 
-    def fits(self, x: Tensor, size: int, tokens: int) -> bool:
-        length = size * (self.entries or tokens)
+    def fits(self, x: Tensor, batch: Batch) -> bool:
+        length = len(batch.samples) * (self.entries or batch.tokens)
         return x.dim() == self.ndim > self.dim and x.size(self.dim) == length
 
     def by_sample(self, x: Tensor, size: int) -> Tensor:
@@ -54,45 +54,35 @@ class LayoutFinder:
 
     def find(self, batch: Batch, tensors: dict[Stream, Tensor]) -> dict[Stream, Layout]:
         """Leaves out the tensors that do not go by sample."""
-        size, inputs = len(batch.samples), tensors_in(*batch.inputs)
-        leading = (x for x in (batch.mask, *inputs) if x is not None and not x.is_nested)
-        tokens = next((x.size(1) for x in leading if x.dim() > 1), 0)
+        size, known = len(batch.samples), self._known
         if self._batch_dim is not None:
-            self._known = {s: Layout(x.dim(), self._batch_dim) for s, x in tensors.items()}
-        known = self._known
-        found = {
-            s: known[s] for s, x in tensors.items() if s in known and known[s].fits(x, size, tokens)
-        }
+            known = {s: Layout(x.dim(), self._batch_dim) for s, x in tensors.items()}
+        found = {s: known[s] for s in tensors.keys() & known if known[s].fits(tensors[s], batch)}
         unknown = {s: x for s, x in tensors.items() if s not in found and self._batch_dim is None}
-        tried: set[Stream] = set()
+        untried = dict(unknown)
         # The second keeps all that the batch may depend on, such as its longest text.
         for index in [[0, size - 1]] * (size > 2) + [[0, *range(size)]]:
             for stream, after in self._trial(batch, index, unknown).items():
-                tried.add(stream)
-                errors = dict(_errors(unknown[stream], after, size, tokens, index))
-                close = _closest(errors, self._runner.epsilon(after))
-                if len(errors) == 1 and not close:
-                    close = list(errors)
-                    _assume(
-                        stream, close[0].dim, "its values depend on other samples, or on chance"
-                    )
+                errors = dict(_errors(unknown[stream], after, batch, index))
+                best, epsilon = min(errors.values(), default=0), self._runner.epsilon(after)
+                close = [each for each in errors if errors[each] <= 4 * best + epsilon]
+                agrees = best <= max(epsilon**0.5, _LEAST_TOLERANCE)
                 if len(close) == 1:
                     found[stream] = known[stream] = close[0]
-                elif close and len(index) > size:
+                    if not agrees:
+                        _assume(stream, close[0].dim, "it depends on other samples, or on chance")
+                elif close and agrees and len(index) > size:
                     # Its values are all alike, which says nothing about other batches.
-                    found[stream] = close[0]
+                    found[stream] = min(close, key=errors.__getitem__)
+                # In a batch of one, even what all samples would share is that sample's.
+                if stream in found or size > 1:
+                    untried.pop(stream, None)
                 if stream in found or after.shape == unknown[stream].shape:
                     del unknown[stream]
-        # In a batch of one, even what all samples would share is that sample's.
-        for stream, x in tensors.items() if self._batch_dim is None else ():
-            if (
-                stream not in found
-                and x.shape[:1] == (size,)
-                and (size == 1 or stream not in tried)
-            ):
-                found[stream] = known[stream] = Layout(x.dim())
-                if size > 1:
-                    _assume(stream, 0, "the model does not run on another number of samples")
+        for stream in (s for s, x in untried.items() if x.shape[:1] == (size,)):
+            found[stream] = known[stream] = Layout(tensors[stream].dim())
+            if size > 1:
+                _assume(stream, 0, "the model does not run on another number of samples")
         return found
 
     def with_tokens(
@@ -110,7 +100,7 @@ class LayoutFinder:
             trial = self._trial(batch, index, unsure, by_token=True)
             for stream in unsure:
                 layout, after = layouts[stream], trial.get(stream)
-                if after is None or not layout.fits(after, size, len(index)):
+                if after is None or not layout.fits(after, batch._replace(tokens=len(index))):
                     _assume(stream, 1, "the model does not run on fewer tokens", "tokens")
                 elif layout.by_sample(after, size).size(1) == tokens:
                     del fitting[stream]
@@ -129,26 +119,19 @@ class LayoutFinder:
 
 
 def _errors(
-    before: Tensor, after: Tensor, size: int, tokens: int, index: list[int]
+    before: Tensor, after: Tensor, batch: Batch, index: list[int]
 ) -> Iterator[tuple[Layout, float]]:
     """Each layout that explains the shape of `after`, and how far it is from its values."""
+    size = len(batch.samples)
     for dim, length in enumerate(before.shape):
         entries, rest = divmod(length, size)
         shape = *before.shape[:dim], entries * len(index), *before.shape[dim + 1 :]
         if entries and not rest and after.shape == shape:
+            per_sample = None if entries == batch.tokens > 1 else entries
             for interleaved in (False, True) if entries > 1 else (False,):
-                layout = Layout(
-                    len(shape), dim, None if entries == tokens > 1 else entries, interleaved
-                )
+                layout = Layout(len(shape), dim, per_sample, interleaved)
                 expected = torch.stack([layout.by_sample(before, size)[each] for each in index])
                 yield layout, relative_error(layout.by_sample(after, len(index)), expected)
-
-
-def _closest(errors: dict[Layout, float], epsilon: float) -> list[Layout]:
-    """Those that rounding explains and that are about as good as the best, which comes first."""
-    near_best = 4 * min(errors.values(), default=0) + epsilon
-    bound = min(near_best, max(epsilon**0.5, _LEAST_TOLERANCE))
-    return sorted((each for each in errors if errors[each] <= bound), key=errors.__getitem__)
 
 
 def _indexed(inputs: Inputs, index: list[int], size: int, by_token: bool) -> Iterator[Inputs]:
@@ -161,8 +144,9 @@ def _indexed(inputs: Inputs, index: list[int], size: int, by_token: bool) -> Ite
         elif _is_array(x):
             dims = [dim for dim, length in enumerate(x.shape) if length == size]
             # A later input may have the samples second, as a recurrent layer's state does.
-            of_samples = [d for d in dims[:1] if d <= any(len(each) > 1 for each in options)]
-            dims = [d for d in dims if d] or dims if by_token else of_samples
+            latest = 1 if any(len(each) > 1 for each in options) else 0
+            of_samples, of_tokens = [d for d in dims[:1] if d <= latest], [d for d in dims if d]
+            dims = (of_tokens or dims) if by_token else of_samples
             options.append([*({id(x): x[(*[slice(None)] * d, index)]} for d in dims), {}])
     for chosen in itertools.islice(itertools.product(*options), _MOST_CHOICES):
         replacements = {key: x for each in chosen for key, x in each.items()}

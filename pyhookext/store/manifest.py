@@ -16,9 +16,10 @@ import torch
 from pyhookext.errors import Error, InvalidValueError, type_name
 from pyhookext.files import file_errors, replacing
 from pyhookext.hooks.sites import Site
+from pyhookext.record.codec import check_version, natural
 from pyhookext.text import counted, listed
 
-FORMAT, VERSION = "pyhookext.store", 1
+FORMAT, VERSION = "pyhookext.store", 2
 MANIFEST = "manifest.jsonl"
 ELSEWHERE = "Collect into another folder, or delete this one to start again."
 
@@ -84,7 +85,8 @@ class Manifest:
     recipe: Recipe
     shards: list[Shard] = field(default_factory=list)
     finished: bool = False
-    # Where the last whole line ends.
+    # The version of the file, if there is one, and where its last whole line ends.
+    version: int | None = None
     length: int = 0
 
     def shard_path(self, number: int) -> Path:
@@ -108,12 +110,14 @@ class Manifest:
         return InvalidValueError(f"Cannot resume {self.folder.parent}: {reason}. {ELSEWHERE}")
 
     def begin(self) -> None:
-        """Write the first line, unless it is there."""
-        if not self.length:
-            settings = self.place._asdict() | self.recipe._asdict()
-            with replacing(self.folder / MANIFEST) as temporary:
-                temporary.write_bytes(line := _line(format=FORMAT, version=VERSION, **settings))
-            self.length = len(line)
+        """Write the first line, or raise its version before the store gets newer shards."""
+        if self.version != VERSION:
+            path, settings = self.folder / MANIFEST, self.place._asdict() | self.recipe._asdict()
+            rest = path.read_bytes()[: self.length].partition(b"\n")[2] if self.length else b""
+            text = _line(format=FORMAT, version=VERSION, **settings) + rest
+            with replacing(path) as temporary:
+                temporary.write_bytes(text)
+            self.version, self.length = VERSION, len(text)
 
     def add(self, shard: Shard) -> Shard:
         """On disk only, so that a long run does not grow."""
@@ -177,22 +181,19 @@ def _line(**fields: Any) -> bytes:
 def _from_first_line(folder: Path, line: dict[str, Any]) -> Manifest:
     if line["format"] != FORMAT:
         raise ValueError(f"expected the format {FORMAT!r}, found {line['format']!r}")
-    if line["version"] != VERSION:
-        raise InvalidValueError(
-            f"Expected a store of format version {VERSION}, but {folder / MANIFEST} has version "
-            f"{line['version']!r}. Upgrade pyhookext."
-        )
+    check_version(line["version"], VERSION, str(folder / MANIFEST))
     recipe = Recipe(*(line[name] for name in Recipe._fields))
     if not recipe.at or not all(isinstance(each, str) for each in recipe.layers + recipe.at):
         raise ValueError("expected lists of layers and of at")
-    return Manifest(folder, Place(_count(line["rank"]), _count(line["ranks"])), recipe)
+    place = Place(natural(line["rank"]), natural(line["ranks"]))
+    return Manifest(folder, place, recipe, version=line["version"])
 
 
 def _take_line(manifest: Manifest, line: dict[str, Any]) -> None:
     if line.get("finished") is True:
         manifest.finished = True
         return
-    number, batches, size = (_count(line[key]) for key in ("number", "batches", "size"))
+    number, batches, size = (natural(line[key]) for key in ("number", "batches", "size"))
     skipped = {(str(name), str(at)): str(reason) for name, at, reason in line["skipped"]}
     parts = dict(map(_part, line["parts"]))
     shard = Shard(number, batches, str(line["data"]), str(line["header"]), size, parts, skipped)
@@ -205,7 +206,7 @@ def _take_line(manifest: Manifest, line: dict[str, Any]) -> None:
 def _part(entry: dict[str, Any]) -> tuple[Stream, Part]:
     shape = None if entry["shape"] is None else tuple(entry["shape"])
     part = _checked_part(entry["rows"], shape, entry["dtype"], entry["masked"], entry["overflows"])
-    return Stream(str(entry["name"]), str(entry["at"]), _count(entry["call"])), part
+    return Stream(str(entry["name"]), str(entry["at"]), natural(entry["call"])), part
 
 
 # Most layers of a shard have the same.
@@ -213,11 +214,5 @@ def _part(entry: dict[str, Any]) -> tuple[Stream, Part]:
 def _checked_part(rows: Any, shape: Any, name: Any, masked: Any, overflows: Any) -> Part:
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
         raise ValueError(f"expected a dtype, found {name!r}")
-    shape = shape and tuple(map(_count, shape))
-    return Part(_count(rows), shape, dtype, bool(masked), _count(overflows))
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 2**48:
-        raise ValueError(f"expected a count, found {value!r}")
-    return value
+    shape = shape and tuple(map(natural, shape))
+    return Part(natural(rows), shape, dtype, bool(masked), natural(overflows))

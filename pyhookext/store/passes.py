@@ -3,21 +3,18 @@
 import contextlib
 import itertools
 import math
-import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pyhookext.buffers.capture import capture
 from pyhookext.checkpoints.ranks import whole
 from pyhookext.devices.moving import move
 from pyhookext.errors import InvalidValueError, notify
 from pyhookext.hooks.attachment import Attachment
-from pyhookext.hooks.passes import Call
+from pyhookext.hooks.passes import Call, Split
 from pyhookext.hooks.selection import Named, ancestors
 from pyhookext.hooks.sink import Sink
 from pyhookext.hooks.sites import Site
@@ -38,33 +35,46 @@ class _StopReplica(Exception):
     """DataParallel brings only an `Exception` back from its threads."""
 
 
-class _CallCounter(Sink):
-    """Counts the calls of a pass, and ends it once every site has had as many as `limits` says."""
+class _Copier(Sink):
+    """Copies the tensors of a pass, and ends it once those in `awaited` are there."""
 
     def __init__(self) -> None:
-        self.limits: Counter[Site] = Counter()
-        self._lock = threading.Lock()
+        self.awaited: list[Stream] = []
         self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _CallCounter, ()
+        return _Copier, ()
 
     def reset(self) -> None:
-        self.calls: dict[int, Counter[Site]] = {}
-        self.stopped, self.replicas = 0, 1
+        # Each replica of a DataParallel has an entry of its own.
+        self.copies: dict[int, dict[Stream, Tensor]] = {}
+        self.stopped: set[int] = set()
+        self.split: Split | None = None
         self.start = self.last_call = time.perf_counter()
 
     def record(self, site: Site, tensor: Tensor, call: Call) -> None:
-        with self._lock:
-            calls = self.calls.setdefault(call.shard, Counter())
-            calls[site] += 1
-            self.last_call = time.perf_counter()
-            if calls[site] != self.limits[site] or any(
-                calls[each] < limit for each, limit in reversed(self.limits.items())
-            ):
-                return
-            self.stopped, self.replicas = self.stopped + 1, call.split.shards if call.split else 1
-        raise _StopReplica if call.split else _Stop
+        copies = self.copies.setdefault(call.shard, {})
+        copies[Stream(*site, call.number)] = tensor.detach().clone()
+        self.split, self.last_call = call.split or self.split, time.perf_counter()
+        if self.awaited and all(each in copies for each in reversed(self.awaited)):
+            self.stopped.add(call.shard)
+            raise _StopReplica if call.split else _Stop
+
+    def gathered(self) -> dict[Stream, Tensor]:
+        """In the model's order, with the replicas' parts joined."""
+        replicas = [self.copies[shard] for shard in sorted(self.copies)]
+        streams = sorted({stream for each in replicas for stream in each})
+        order = {site: n for n, site in enumerate(self.sites.ordered_sites(x[:2] for x in streams))}
+        found = {}
+        for stream in sorted(streams, key=lambda each: order[each[:2]]):
+            first, *others = (each[stream] for each in replicas if stream in each)
+            found[stream] = first
+            # Parts that cannot be joined do not go by sample, and the first alone will not fit.
+            with contextlib.suppress(RuntimeError, IndexError):
+                if others and self.split:
+                    parts = [first, *(each.to(first.device) for each in others)]
+                    found[stream] = torch.cat(parts, self.split.dim)
+        return found
 
 
 class Runner:
@@ -79,21 +89,16 @@ class Runner:
         self.autocast = torch.get_autocast_dtype(kind) if is_on else None
         self._dtypes = {self.autocast or torch.float32, *(x.dtype for x in model.parameters())}
         # Its passes are collective, so every rank must make the same ones, and to the end.
-        self.is_sharded = any(map(is_dtensor, model.parameters())) or any(
-            map(is_fsdp1, model.modules())
-        )
+        self.is_sharded = any(map(is_dtensor, model.parameters()))
+        self.is_sharded |= any(map(is_fsdp1, model.modules()))
         self._stop_early = False if self.is_sharded else stop_early
-        self._counter, self._passes, self._trials = _CallCounter(), 0, 0
+        self._copier, self._passes, self._trials = _Copier(), 0, 0
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         names = list(self._chosen)
-        with (
-            capture(self._model, names, at=self._ats, max_bytes=2**62) as self._acts,
-            # Its hooks come second, so that a layer's tensors are all kept before it stops a pass.
-            contextlib.closing(Attachment(self._model, names, self._ats, self._counter)) as hooks,
-            _evaluating(self._model),
-        ):
+        hooks = Attachment(self._model, names, self._ats, self._copier)
+        with contextlib.closing(hooks), _evaluating(self._model):
             self.sites = hooks.sites
             if not self.sites.wanted():
                 reason = self.sites.reason((names[0], self._ats[0]), [], "yet")
@@ -110,17 +115,16 @@ class Runner:
         """Copies of the tensors at the chosen sites."""
         self._forward(inputs)
         self._passes += 1
+        found = self._copier.gathered()
         if self._passes == 1 and self._stop_early:
-            self._counter.limits = Counter(self.sites.wanted())
-            for calls in self._counter.calls.values():
-                self._counter.limits |= Counter({x: calls[x] for x in self.sites.wanted()})
+            self._copier.awaited = [*(Stream(*site, 0) for site in self.sites.wanted()), *found]
         # The first pass also warms up, so its times say little.
         elif self._passes == 2 and self._stop_early is None:
             self._suggest_stopping()
-        elif self._stop_early and not self._counter.limits:
+        elif self._stop_early and not self._copier.awaited:
             self._stop_early = False
             notify("collect runs whole forward passes: the model does not let them be stopped.")
-        return self._captured()
+        return found
 
     def try_out(self, inputs: Inputs) -> dict[Stream, Tensor] | None:
         """A pass that draws no random numbers from the others, or None if the model refuses it."""
@@ -130,42 +134,33 @@ class Runner:
         devices = [self.device] if self.device and self.device.type == "cuda" else []
         with contextlib.suppress(Exception), torch.random.fork_rng(devices), without_compiling():
             self._forward(inputs)
-            return self._captured()
+            return self._copier.gathered()
         return None
-
-    def _captured(self) -> dict[Stream, Tensor]:
-        return {
-            Stream(name, at, call): tensor
-            for at in self._ats
-            for name in self._acts.at(at)
-            for call, tensor in enumerate(self._acts.at(at).calls(name))
-            if tensor is not None
-        }
 
     @torch.no_grad()
     def _forward(self, inputs: Inputs) -> None:
         args, kwargs = inputs if self.device is None else move(inputs, self.device)
-        counter = self._counter
-        counter.reset()
+        copier = self._copier
+        copier.reset()
         try:
             self._model(*args, **kwargs)
         except (_Stop, _StopReplica):
-            if counter.stopped == counter.replicas:
+            if len(copier.stopped) == (copier.split.shards if copier.split else 1):
                 return
         except Exception:
-            if not counter.stopped:
+            if not copier.stopped:
                 raise
         # A stop was caught on its way, or may hide the error of another replica.
-        if counter.stopped:
-            counter.limits = Counter()
+        if copier.stopped:
+            copier.awaited = []
             self._forward(inputs)
 
     def _suggest_stopping(self) -> None:
-        named, now, counter = dict(named_layers(self._model)), time.perf_counter(), self._counter
+        named, now = dict(named_layers(self._model)), time.perf_counter()
+        share = (now - self._copier.last_call) / (now - self._copier.start)
         last = dict([next(reversed(named.items()))])
-        ends_with_model = {*self._chosen.values()} & {*(last | ancestors(named, last)).values()}
-        if not (ends_with_model and "output" in self._ats):
-            share = (now - counter.last_call) / (now - counter.start)
+        ending_last = {*last.values(), *ancestors(named, last).values()}
+        if "output" not in self._ats or ending_last.isdisjoint(self._chosen.values()):
             notify(
                 "collect runs whole forward passes. stop_early=True would end each after the last "
                 f"chosen layer, and save about {share:.0%} of its time. That is safe if no batch "

@@ -95,7 +95,7 @@ class Rows(Dataset[Tensor]):
 
     def stats(self) -> Stats:
         """Of all rows, as they were before any cast."""
-        return statistics.merge(each.fields(*statistics.FIELDS) for each in self._readers)
+        return statistics.merged(self._readers)
 
     def batches(
         self,

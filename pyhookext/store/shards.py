@@ -49,9 +49,8 @@ def checksums(rows: Tensor, samples: Tensor, tokens: Tensor | None) -> Tensor:
     word = next(each for each in words if width % each.itemsize == 0)
     sums = as_bytes(rows).view(word).view(len(rows), width // word.itemsize).sum(1)
     # These tie a row to its indices, and keep a stretch of zeros from passing.
-    salts = samples * 0x2545F4914F6CDD1D + (
-        1 if tokens is None else tokens * 0x5851F42D4C957F2D + 1
-    )
+    salts = samples * 0x2545F4914F6CDD1D + 1
+    salts = salts if tokens is None else salts + tokens * 0x5851F42D4C957F2D
     return sums + salts.to(sums.device, non_blocking=True)
 
 
@@ -88,13 +87,13 @@ class StreamReader:
     """
 
     def __init__(self, path: Path, shard: Shard, stream: Stream) -> None:
-        self._path, self._shard, self._stream, self.part = path, shard, stream, shard.parts[stream]
+        self.path, self._shard, self.stream, self.part = path, shard, stream, shard.parts[stream]
         self._entries: dict[str, tuple[int, int, torch.dtype, list[int]]] = {}
         self._file_seen: tuple[int, ...] = ()
 
     def map(self) -> dict[str, Tensor]:
         """The rows with their indices and checksums. A mapping holds no file descriptor."""
-        status = self._path.stat() if self._path.exists() else None
+        status = self.path.stat() if self.path.exists() else None
         seen = (status.st_ino, status.st_mtime_ns, status.st_size) if status else (0,)
         if seen != self._file_seen:
             self._entries, self._file_seen = self._find_rows(self._header()), seen
@@ -114,7 +113,7 @@ class StreamReader:
         tokens = mapped["tokens"][at] if self.part.masked else None
         found = IndexedRows(rows, mapped["samples"][at], tokens)
         if not torch.equal(checksums(*found), mapped["checks"][at]):
-            raise self._damaged(f"rows of {self._stream.name!r} fail their checksum")
+            raise self._damaged(f"rows of {self.stream.name!r} fail their checksum")
         return found
 
     def fields(self, *names: str) -> list[Tensor]:
@@ -123,13 +122,13 @@ class StreamReader:
         found = {name: x.clone() for name, x in self._mapped(self._find(header, names)).items()}
         for name, tensor in found.items():
             if short_digest(host_bytes(tensor)).encode() not in header:
-                raise self._damaged(f"the {name} of {self._stream.name!r} fail their checksum")
+                raise self._damaged(f"the {name} of {self.stream.name!r} fail their checksum")
         return list(found.values())
 
     def _header(self) -> bytes:
-        if not self._path.exists():
-            raise MissingFileError(f"The shard {self._path} is missing. Restore it, or {_REPAIR}")
-        if (header := intact_header(self._path, self._shard)) is None:
+        if not self.path.exists():
+            raise MissingFileError(f"The shard {self.path} is missing. Restore it, or {_REPAIR}")
+        if (header := intact_header(self.path, self._shard)) is None:
             raise self._damaged("its size or header is not what the manifest lists")
         return header
 
@@ -137,7 +136,7 @@ class StreamReader:
         """The bytes, dtype and shape of each field, up to the first that is not there."""
         entries = {}
         for field in fields:
-            key = json.dumps(_key(self._stream, field), ensure_ascii=False).encode() + b":{"
+            key = json.dumps(_key(self.stream, field), ensure_ascii=False).encode() + b":{"
             if (start := header.find(b"," + key) + len(key)) < len(key):
                 break
             entry = json.loads(header[start : header.index(b"}", start) + 1])
@@ -146,7 +145,8 @@ class StreamReader:
         return entries
 
     def _find_rows(self, header: bytes) -> dict[str, Any]:
-        part, indices = self.part, self._find(header, ["samples", "checks", "tokens"])
+        part = self.part
+        indices = self._find(header, ["samples", "checks", "tokens"][: 2 + part.masked])
         runs = self._find(header, map(run_field, range(1) if part.shape else itertools.count()))
         layouts = [(dtype, tuple(shape[1:])) for *_, dtype, shape in runs.values()]
         if (
@@ -158,8 +158,9 @@ class StreamReader:
         return runs | indices
 
     def _mapped(self, entries: dict[str, Any]) -> dict[str, Tensor]:
-        size = self._shard.size
-        data = torch.from_file(str(self._path), False, size, dtype=torch.uint8, device="cpu")
+        # As bytes, because torch takes no other name that is not UTF-8.
+        name: Any = bytes(self.path)
+        data = torch.from_file(name, False, self._shard.size, dtype=torch.uint8, device="cpu")
         return {
             field: data[begin:end].view(dtype).view(shape)
             for field, (begin, end, dtype, shape) in entries.items()
@@ -167,7 +168,7 @@ class StreamReader:
 
     def _damaged(self, sign: str) -> DamagedError:
         return DamagedError(
-            f"The shard {self._path} is damaged: {sign}. Restore it, or delete it and {_REPAIR}"
+            f"The shard {self.path} is damaged: {sign}. Restore it, or delete it and {_REPAIR}"
         )
 
 

@@ -64,7 +64,7 @@ class _StreamBuffer:
             self._fields.setdefault(field, []).append(self._to_host(tensor))
         return rows.nbytes + 3 * samples.nbytes + _OVERHEAD_BYTES
 
-    def joined(self) -> tuple[dict[str, Tensor], Part]:
+    def joined(self, stream: Stream) -> tuple[dict[str, Tensor], Part]:
         """Gives up the rows."""
         for event in self._copied.values():
             event.synchronize()
@@ -73,7 +73,7 @@ class _StreamBuffer:
         fields = {field: _join(tensors) for field, tensors in self._fields.items()}
         fields |= {run_field(number): run for number, run in enumerate(runs)}
         outside = self._range.to_host().counters if self._range else None
-        return fields | statistics.encode(self._state), Part(
+        return fields | statistics.encoded(stream, self._state), Part(
             rows=len(fields["samples"]),
             shape=tuple(runs[0].shape[1:]) if len(runs) == 1 else None,
             dtype=runs[0].dtype,
@@ -115,10 +115,11 @@ class ShardBuffer:
         self.digests[-1] = digest
 
     def write(self, manifest: Manifest, skipped: dict[Site, str]) -> Shard:
-        joined = {stream: each.joined() for stream, each in self.streams.items()}
+        joined = {stream: each.joined(stream) for stream, each in self.streams.items()}
         path, parts = manifest.shard_path(self.number), {s: x[1] for s, x in joined.items()}
         with file_errors("write", path):
-            manifest.begin()
+            if not manifest.shards:
+                manifest.begin()
             header, size = write_shard(path, {s: x[0] for s, x in joined.items()})
         return Shard(self.number, len(self.digests), self.data, header, size, parts, skipped)
 

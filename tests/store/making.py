@@ -90,7 +90,7 @@ def count_calls(module):
 
 
 def shard_files(folder):
-    return sorted(folder.rglob("*.safetensors"))
+    return sorted(folder.glob("rank-*/*.safetensors"))
 
 
 def contents(folder):

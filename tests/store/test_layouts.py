@@ -99,6 +99,12 @@ def test_vision_transformer(tmp_path, size):
     torch.testing.assert_close(list(rows), alone(model, "layernorm", batches))
 
 
+def test_merged_tokens_in_bfloat16(tmp_path):
+    model = nn.Sequential(nn.Flatten(0, 1), nn.Linear(64, 64)).bfloat16()
+    x = torch.randn(8, 8, 64).bfloat16()
+    assert torch.equal(hx.collect(model, [x], "1", tmp_path)["1"][:], model(x).view_as(x))
+
+
 def test_states_of_an_lstm(tmp_path):
     model, x = nn.LSTM(3, 3, num_layers=3, batch_first=True), torch.randn(3, 3, 3)
     output, (hidden, _) = model(x)

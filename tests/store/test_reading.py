@@ -3,6 +3,7 @@
 import copy
 import os
 import resource
+import sys
 
 import pytest
 import torch
@@ -209,7 +210,7 @@ def test_flipped_bit_anywhere_in_a_shard(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":2', "Upgrade"),
+        ('"version":2', '"version":3', "Upgrade"),
         ('"format":"pyhookext.store"', '"format":"other"', "Line 1 "),
         ('"rank":0', '"rank":3', "rank 3 of 1"),
         ('"number":1', '"number":2', "Line 3 "),
@@ -241,6 +242,11 @@ def test_what_is_not_there(tmp_path):
         store.at("input")
     with pytest.raises(hx.Error, match="at least 1"):
         store.batches("h.1", 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_folder_whose_name_is_not_utf_8(tmp_path):
+    assert_rows(collect_texts(tmp_path / os.fsdecode(b"\xff"))["h.1"], kept_tokens(texts()))
 
 
 def test_store_outlives_a_change_of_directory(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The calls that wrote the stores in `stored/`, with the release whose format was version 1."""
+"""The calls that wrote the stores in `stored/`, each with the format that its name says."""
 
 import torch
 from torch import nn
