@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,7 +82,11 @@ def test_files_of_the_first_release_open_whole(bins):
             report.history(site["name"], site["at"]),
         )
         assert [getattr(stats, key) for key in FIGURES] == [site[key] for key in FIGURES]
-        assert history["l2"].tolist() == site["history"]["l2"]
+        for key, column in site["history"].items():
+            # The norm takes a square root, which torch rounds differently from one CPU to the next.
+            slack = 2 * sys.float_info.epsilon * (key == "l2")
+            expected = [math.nan if each is None else each for each in column]
+            assert history[key].tolist() == pytest.approx(expected, slack, abs=0, nan_ok=True)
         if site["channels"]:
             assert stats.channels.std.tolist() == site["channels"]["std"]
         if expected := site["histogram"]:

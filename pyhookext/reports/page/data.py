@@ -27,11 +27,11 @@ _FEWEST_COLUMNS, _MOST_COLUMNS = 50, 400
 _EXPONENTS = range(-127, 129)
 
 
-def page_data(record: Record, findings: Sequence[Finding]) -> dict[str, Any]:
+def page_data(record: Record, findings: Sequence[Finding], other: Record | None) -> dict[str, Any]:
     head = json_format.head(record, findings)
     record = record.select(record.at(*record.chosen.ats))
     limit = min(max(_COLUMN_BUDGET // max(len(record.sites), 1), _FEWEST_COLUMNS), _MOST_COLUMNS)
-    steps = record.history.keys.unique()
+    steps = torch.cat([x.history.keys for x in (record, other) if x]).unique()
     groups = steps.split(math.ceil(len(steps) / limit)) if len(steps) else ()
     columns = [[int(group[0]), int(group[-1])] for group in groups]
     starts = steps.new_tensor([first for first, _ in columns])
@@ -46,6 +46,12 @@ def page_data(record: Record, findings: Sequence[Finding]) -> dict[str, Any]:
         {**site, **{key: each[place] for key, each in parts.items()}}
         for place, site in enumerate(json_format.site_figures(record))
     ]
+    if other:
+        places = torch.searchsorted(starts, other.history.keys.contiguous(), right=True) - 1
+        pooled = _pooled(other.history, places, len(starts))
+        for site in sites:
+            if (place := other.index.get((site["name"], site["at"]))) is not None:
+                site["other"] = _packed(pooled[place])
     return {**head, "columns": columns, "sites": sites}
 
 

@@ -285,6 +285,10 @@ function drawDetail(site) {
     const ends = [`step ${whole(columns[0][0])}`, whole(columns.at(-1)[1])];
     parts.push(section("By step", "RMS and peak, log scale", historyChart(site.history, ends, stepsName)));
   }
+  if (site.other) {
+    const ends = [`step ${whole(columns[0][0])}`, whole(columns.at(-1)[1])];
+    parts.push(section("By step", visible(report.labels[1]), historyChart(unpacked(site.other), ends, stepsName)));
+  }
   if (site.bars) parts.push(section("Values", "0.1% to 99.9%, heights by square root", valuesChart(site.bars)));
   if (site.octaves) parts.push(section("Magnitudes", "against the range of fp16 and fp8", magnitudesChart(site.octaves)));
   if (site.channels) {
@@ -302,6 +306,7 @@ function drawDetail(site) {
 }
 
 drawSummary();
+Object.assign(byId("note"), { hidden: !report.note, textContent: visible(report.note) });
 drawFindings();
 if (sites.length) {
   byId("filter").oninput = byId("metric").onchange = () => {
