@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from torch import nn
@@ -42,6 +43,11 @@ class Sites:
         self._obstacles = _obstacles(named, chosen)
         self._announced: set[str] = set()
 
+    @cached_property
+    def called(self) -> dict[str, None]:
+        """The names in the order in which they first gave a value, where a monitor notes that."""
+        return {}
+
     def update(self, named: Named, chosen: Named) -> None:
         """Take in a changed model, or the part of it that `named` lists."""
         self.kinds.update({name: type_name(module) for name, module in chosen.items()})
@@ -72,6 +78,7 @@ class Sites:
             "parameters": list(self.parameters),
             "notes": [[*site, note] for site, note in list(self.notes.items())],
             "obstacles": [list(each) for each in self._obstacles.items()],
+            "called": list(self.called),
         }
 
     @classmethod
@@ -85,6 +92,7 @@ class Sites:
         sites.kinds = {str(name): str(kind) for name, kind in rows("layers")}
         sites.notes = {(str(name), str(at)): str(note) for name, at, note in rows("notes")}
         sites._obstacles = {str(name): str(reason) for name, reason in rows("obstacles")}
+        sites.called = dict.fromkeys(map(str, rows("called")))
         sites._add_places(sites.kinds)
         sites.add_parameters(dict.fromkeys(map(str, rows("parameters"))))
         return sites

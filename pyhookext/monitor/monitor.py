@@ -19,7 +19,7 @@ from pyhookext.monitor.stepper import Stepper
 from pyhookext.ranks import rank_and_count
 from pyhookext.record.codec import plain_binning
 from pyhookext.record.nonfinite import NonFinite, first_nonfinite
-from pyhookext.record.record import MODEL_INPUT, MODEL_OUTPUT, Record
+from pyhookext.record.record import LEARNING_RATE, MODEL_INPUT, MODEL_OUTPUT, Record
 from pyhookext.reports.report import Report, StatsMapping
 from pyhookext.statistics.masks import as_bool_mask
 from pyhookext.torch_internals.sharding import tensor_parallel_leader
@@ -105,7 +105,7 @@ class Monitor(Observer, StatsMapping):
                 f"{plain_binning(record.run.binning)!r}. Pass watch the histogram= that the state "
                 "was made with."
             )
-        known = {*self._sites.ats, MODEL_INPUT, MODEL_OUTPUT}
+        known = {*self._sites.ats, LEARNING_RATE, MODEL_INPUT, MODEL_OUTPUT}
         if others := sorted({each.at for each in record.sites} - known):
             raise InvalidValueError(
                 f"Expected a state of {', '.join(self._sites.ats)}, but it also holds "
@@ -115,6 +115,7 @@ class Monitor(Observer, StatsMapping):
         rank, count = rank_and_count()
         if saved_by % count == rank:
             self._reader.carried = replace(record, chosen=self._reader.blank(whole=False).chosen)
+        self._sites.called = {**record.chosen.called, **self._sites.called}
         self._stepper.resume_at(record.run.steps)
 
     def close(self) -> None:

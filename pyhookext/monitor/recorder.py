@@ -21,7 +21,7 @@ from pyhookext.kernels.binning import Binning
 from pyhookext.kernels.site_table import SiteBuffers, SiteTable
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.channels import ChannelChooser
-from pyhookext.record.record import RunEvent, SiteInfo
+from pyhookext.record.record import LEARNING_RATE, RunEvent, SiteInfo
 from pyhookext.statistics.masks import fits
 from pyhookext.statistics.values import dense_parts, dense_whole, is_plain
 from pyhookext.torch_internals import sharding
@@ -157,7 +157,8 @@ class Recorder(Sink):
         device, settings = tensor.device, self.settings
         with self._opening:
             if (device, training) not in self.tables:
-                wanted = [at for _, at in self.sites.wanted()]
+                # A learning rate is on the host, where the model need not be.
+                wanted = [at for _, at in self.sites.wanted() if site[1] != LEARNING_RATE]
                 rows = sum(training or at in ("input", "output") for at in wanted) + SPARE_ROWS
                 table = SiteTable(device, settings.binning, settings.every, settings.history, rows)
                 table.set_step(self.step)
@@ -167,6 +168,8 @@ class Recorder(Sink):
                 buffers = table.open(histogram=site[1] in self.sites.ats)
                 dtype = str(tensor.dtype).removeprefix("torch.")
                 self.recorded[key] = RecordedSite(site, table, buffers, dtype, part)
+                if site[1] in ("input", "output"):
+                    self.sites.called.setdefault(site[0])
             return self.recorded[key]
 
     def end_step(self) -> None:

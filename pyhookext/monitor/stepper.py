@@ -10,6 +10,7 @@ from pyhookext.errors import Error, Notice
 from pyhookext.hooks.attachment import Attachment
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.guard import Guard
+from pyhookext.monitor.learning_rates import LearningRates
 from pyhookext.monitor.model_sink import ModelSink
 from pyhookext.monitor.optimizer_hooks import follow_optimizer, follow_scaler
 from pyhookext.monitor.parameter_sites import ParameterSites
@@ -39,6 +40,7 @@ class Stepper:
         self._recorder, self._parameters, self._attachment = recorder, parameters, attachment
         self._policy, self._guard, self._model_sink = policy, guard, model_sink
         self._send, self._step_reader = send, StepReader(recorder, reader)
+        self._rates = LearningRates(recorder)
         self._undo: list[Callable[[], None]] = []
         self._automatic = self._warned = self._closed = False
         self._step_at_last_scaling = 0
@@ -85,6 +87,8 @@ class Stepper:
         # Only a fused optimizer gets scaled gradients, and it applies none that overflowed.
         scale, fused = getattr(optimizer, "grad_scale", None), hasattr(optimizer, "found_inf")
         self._record_parameters(scale, excused=fused, first=first)
+        if first:
+            self._rates.record(optimizer)
         error = self._check()
         if first and not error:
             self._parameters.begin_update()

@@ -19,6 +19,8 @@ from pyhookext.statistics.stats import Stats
 
 # What the model itself takes and returns. A record has these beside the sites that were chosen.
 MODEL_INPUT, MODEL_OUTPUT = "model_input", "model_output"
+# Also such a site: a parameter group's rate in each step, under the group's number.
+LEARNING_RATE = "learning_rate"
 # What a reader must know about a site's figures. Stored records hold the keys.
 REMARKS = {
     "unmasked": "counted whole: the mask does not fit its leading dimensions",

@@ -11,7 +11,7 @@ Severity: TypeAlias = Literal["error", "warning", "note"]
 
 @dataclass(frozen=True)
 class Finding:
-    """`str(finding)` is a sentence. docs/reports.md says what `figure` is for each `kind`."""
+    """`str(finding)` is a sentence. docs/findings.md says what `figure` is for each `kind`."""
 
     kind: str
     severity: Severity
