@@ -64,6 +64,14 @@ class RunEvent(NamedTuple):
     details: dict[str, Any]
 
 
+class Window(NamedTuple):
+    """The histograms of the steps from `first` to `last`, both included."""
+
+    first: int
+    last: int
+    histograms: SiteRows
+
+
 @dataclass(frozen=True, eq=False)
 class Record:
     """Each column has an entry for each of `sites`, in that order."""
@@ -82,6 +90,8 @@ class Record:
     channels: SiteRows
     # What was worked out while the run went on, such as incidents, oldest first.
     events: tuple[RunEvent, ...] = ()
+    # How the histograms moved, oldest first. Only a log has them, and no merge or codec keeps them.
+    windows: tuple[Window, ...] = ()
 
     @classmethod
     def blank(cls, run: RunInfo, chosen: Sites, sites: Iterable[SiteInfo] = ()) -> "Record":
@@ -142,6 +152,7 @@ class Record:
             history=self.history.select(at),
             histograms=self.histograms.select(at),
             channels=self.channels.select(at),
+            windows=tuple(x._replace(histograms=x.histograms.select(at)) for x in self.windows),
         )
 
     def without_channels(self, lost: Tensor) -> "Record":
