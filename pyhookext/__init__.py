@@ -9,58 +9,24 @@
 The names in `__all__` are the public interface. The submodules are private.
 """
 
-from pyhookext.buffers.capture import Capture, capture
-from pyhookext.checkpoints.loading import load_checkpoint
-from pyhookext.checkpoints.reading import read_checkpoint
-from pyhookext.checkpoints.remapping import remap_on_load
-from pyhookext.checkpoints.saving import save_checkpoint
-from pyhookext.devices.locating import placement
-from pyhookext.devices.moving import move
-from pyhookext.devices.resolving import resolve_device
-from pyhookext.errors import Error, Notice
-from pyhookext.hooks.callback import Event, hook
-from pyhookext.hooks.observer import Observer
-from pyhookext.kernels.backends import backend
-from pyhookext.kernels.binning import Bins
-from pyhookext.monitor.monitor import Monitor
-from pyhookext.monitor.watch import watch
-from pyhookext.record.nonfinite import NonFinite
-from pyhookext.reports.findings.finding import Finding
-from pyhookext.reports.opening import open_run
-from pyhookext.reports.report import Report
-from pyhookext.statistics.stats import Stats, stats
-from pyhookext.store.collect import collect
-from pyhookext.store.reading import open_store
-from pyhookext.wrappers import unwrap
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Bins",
-    "Capture",
-    "Error",
-    "Event",
-    "Finding",
-    "Monitor",
-    "NonFinite",
-    "Notice",
-    "Observer",
-    "Report",
-    "Stats",
-    "backend",
-    "capture",
-    "collect",
-    "hook",
-    "load_checkpoint",
-    "move",
-    "open_run",
-    "open_store",
-    "placement",
-    "read_checkpoint",
-    "remap_on_load",
-    "resolve_device",
-    "save_checkpoint",
-    "stats",
-    "unwrap",
-    "watch",
-]
+# Torch reads some environment variables as it loads, so `pyhookext run` leaves that to the script.
+if TYPE_CHECKING or "torch" in sys.modules:
+    from pyhookext.public import *  # noqa: F403
+    from pyhookext.public import __all__ as __all__
+else:
+
+    def __getattr__(name):  # noqa: ANN001, ANN202
+        import_module("torch")
+        public = import_module("pyhookext.public")
+        globals().update({each: getattr(public, each) for each in (*public.__all__, "__all__")})
+        globals().pop("__getattr__", None)
+        return getattr(sys.modules[__name__], name)
+
+    def __dir__():  # noqa: ANN202
+        return sorted({*sys.modules[__name__].__all__, *globals()})

@@ -5,18 +5,14 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 import pyhookext
-from pyhookext.cli import convert, doctor, inspect
 from pyhookext.errors import Error
 from pyhookext.text import printable
 
-_COMMANDS = {
-    "doctor": doctor,
-    "inspect": inspect,
-    "convert": convert,
-}
+_COMMANDS = ("doctor", "inspect", "convert")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,11 +20,13 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)}. See '{self.prog} --help'.\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="pyhookext", description="See inside PyTorch models.")
     parser.add_argument("--version", action="version", version=pyhookext.__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in _COMMANDS.items():
+    # Only the chosen one is imported, since the others would load torch before a script is run.
+    for name in argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS:
+        command = import_module(f"{__name__}.{name}")
         subparser = subparsers.add_parser(name, help=command.HELP)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
@@ -36,7 +34,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    arguments = _parser(argv).parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

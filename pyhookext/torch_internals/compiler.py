@@ -1,14 +1,13 @@
 """The private interfaces of torch.compile. Nothing here imports the compiler, which is slow."""
 
 import contextlib
-import importlib.abc
-import importlib.machinery
-import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from pyhookext.imports import after_import
 
 _COMPILER = "torch._dynamo"
 
@@ -30,42 +29,7 @@ def when_compiler_loads(prepare: Callable[[], None]) -> Callable[[], None]:
 
     The result ends the wait.
     """
-    finder = _AfterImport(prepare)
-    if _COMPILER in sys.modules:
-        # Another thread may be halfway through it.
-        importlib.import_module(_COMPILER)
-        prepare()
-    else:
-        sys.meta_path.insert(0, finder)
-    return finder.remove
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, prepare: Callable[[], None]) -> None:
-        self._prepare, self._searching = prepare, False
-
-    def remove(self) -> None:
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(self)
-
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != _COMPILER or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        execute = spec.loader.exec_module
-
-        def execute_then_prepare(module: Any) -> None:
-            execute(module)
-            if module.__name__ == _COMPILER and self in sys.meta_path:
-                self.remove()
-                self._prepare()
-
-        spec.loader.exec_module = execute_then_prepare
-        return spec  # type: ignore[no-any-return]
+    return after_import(_COMPILER, prepare)
 
 
 def without_compiling() -> contextlib.AbstractContextManager[Any]:
