@@ -11,6 +11,7 @@ The names in `__all__` are the public interface. The submodules are private.
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -22,6 +23,8 @@ if TYPE_CHECKING or "torch" in sys.modules:
 else:
 
     def __getattr__(name):  # noqa: ANN001, ANN202
+        if find_spec(f"{__name__}.{name}"):
+            return import_module(f"{__name__}.{name}")
         import_module("torch")
         public = import_module("pyhookext.public")
         globals().update({each: getattr(public, each) for each in (*public.__all__, "__all__")})
