@@ -109,7 +109,7 @@ class Attachment:
             return
         if side == "leave":
             self.passes.leave(name)
-        elif self.passes.enter(name, in_graph):
+        elif not self.suspended and self.passes.enter(name, in_graph):
             # A graph that is running already will not call the hooks that go on now.
             self._layers.follow(in_time=not in_graph)
 

@@ -1,8 +1,9 @@
 """What the process needs while any attachment is open. The last one to close undoes it."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -32,6 +33,20 @@ def release(user: LayerHooks) -> None:
         _open = [each for each in _open if each() not in (user, None)]
         while _undo and not _open:
             _undo.pop()()
+
+
+@contextlib.contextmanager
+def observers_suspended() -> Iterator[None]:
+    """No observer in the process sees the passes that begin inside, such as those of a replay."""
+    listeners = [x for each in _open if (user := each()) and (x := user.listener())]
+    running = [each for each in listeners if not each.suspended]
+    try:
+        for each in running:
+            each.suspended = True
+        yield
+    finally:
+        for each in running:
+            each.suspended = False
 
 
 def _listen_for_assignments() -> Callable[[], None]:

@@ -40,7 +40,7 @@ class LayerHooks:
     def __init__(
         self, listener: Listener, selection: Selection, sites: Sites, sides: Iterable[str]
     ) -> None:
-        self._listener, self._selection, self._sites = weakref.ref(listener), selection, sites
+        self.listener, self._selection, self._sites = weakref.ref(listener), selection, sites
         self._layer_kinds = [_HOOK_OF_SIDE[side] for side in sides]
         self._routed = listener.routed
         self._tree = ModuleTree({})
@@ -153,7 +153,7 @@ class LayerHooks:
             self._install(name, kind(name), kind.slot(module))
 
     def _install(self, name: str, hook: ModuleHook, handle: RemovableHandle) -> None:
-        hook.listener = self._listener()
+        hook.listener = self.listener()
         # Noted first, so that an interrupt leaves no hook that `detach` would miss.
         self._installed.setdefault(name, []).append(_Installed(weakref.ref(hook), handle))
         if hook_tables.hook_behind(handle) is not hook:
@@ -170,13 +170,13 @@ class LayerHooks:
 
     def _observes(self, module: nn.Module) -> bool:
         hooks = [x for x in hook_tables.hooks_of(module) if type(x) in self._layer_kinds]
-        return any(hook.listener is self._listener() for hook in hooks)
+        return any(hook.listener is self.listener() for hook in hooks)
 
     def _remove_copies(self, modules: Iterable[nn.Module]) -> set[str]:
         """Quantisation and fusing carry hooks over to the new layer. Returns their names."""
 
         def is_ours_or_silenced(hook: Any) -> bool:
-            return isinstance(hook, ModuleHook) and hook.listener in (self._listener(), None)
+            return isinstance(hook, ModuleHook) and hook.listener in (self.listener(), None)
 
         removed = (hook_tables.remove_copies(module, is_ours_or_silenced) for module in modules)
         return {hook.name for hooks in removed for hook in hooks}

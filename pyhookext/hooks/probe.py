@@ -20,6 +20,7 @@ class Listener(Protocol):
     keeps_graph: bool
     # Whether it tells passes and calls apart.
     routed: bool
+    suspended: bool
 
     def cross(self, name: str, side: str, in_graph: bool) -> None: ...
 

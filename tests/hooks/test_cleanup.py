@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import pyhookext as hx
+from pyhookext.hooks.global_hooks import observers_suspended
 from pyhookext.kernels import ring
 from tests.support import ALL_ATS, Apply, hook_count, mlp, python
 
@@ -150,3 +151,15 @@ def test_freed_without_the_cycle_collector(observe, close):
         assert sink() is None
     finally:
         gc.enable()
+
+
+def test_suspended_observers_go_on_as_they_were():
+    model, x = nn.Sequential(nn.Tanh()), torch.randn(3)
+    with hx.capture(model, "0") as acts, hx.watch(model) as mon, hx.watch(model) as paused:
+        paused.pause()
+        model(x)
+        with observers_suspended():
+            model(-x)
+        assert torch.equal(acts["0"], x.tanh())
+        model(x)
+    assert (mon["0"].count, list(paused)) == (6, [])
