@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyhookext import torch_internals
+from pyhookext.hooks.attachment import Attachment
 from pyhookext.hooks.passes import Call, Pass
 from pyhookext.hooks.sink import Sink, UnobservableError
 from pyhookext.hooks.sites import Site
@@ -23,6 +24,9 @@ _LARGE = 2**16
 
 
 class ModelSink(Sink):
+    # The attachment to the model's repeated blocks, if there is one.
+    of_blocks: tuple[Attachment, ...] = ()
+
     def __init__(self, recorder: Recorder, parameters: ParameterSites, guard: Guard | None) -> None:
         self._recorder, self._guard = recorder, guard
         self._copied = recorder, parameters, guard
@@ -30,7 +34,7 @@ class ModelSink(Sink):
         self.backward_end = BackwardEnd(functools.partial(_after_backward, *self._copied))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModelSink, self._copied
+        return ModelSink, self._copied, {"of_blocks": self.of_blocks}
 
     @property
     def ats(self) -> tuple[str, ...]:
@@ -65,6 +69,8 @@ class ModelSink(Sink):
             with contextlib.suppress(UnobservableError):
                 own = name, MODEL_INPUT if at == "input" else MODEL_OUTPUT
                 recorder.add(own, tensor, training, mask=call.mask)
+                if at == "output" and not tensor.dim():
+                    recorder.recorded[own, tensor.device, training].remarks.add("scalar")
 
     def _is_known(self, tensor: Tensor) -> bool:
         recorder = self._recorder

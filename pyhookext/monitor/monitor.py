@@ -19,7 +19,7 @@ from pyhookext.monitor.stepper import Stepper
 from pyhookext.ranks import rank_and_count
 from pyhookext.record.codec import plain_binning
 from pyhookext.record.nonfinite import NonFinite, first_nonfinite
-from pyhookext.record.record import LEARNING_RATE, MODEL_INPUT, MODEL_OUTPUT, Record
+from pyhookext.record.record import BLOCK_OUTPUT, LEARNING_RATE, MODEL_INPUT, MODEL_OUTPUT, Record
 from pyhookext.reports.report import Report, StatsMapping
 from pyhookext.statistics.masks import as_bool_mask
 from pyhookext.torch_internals.sharding import tensor_parallel_leader
@@ -34,13 +34,13 @@ class Monitor(Observer, StatsMapping):
 
     def __init__(
         self,
-        attachments: tuple[Attachment, Attachment],
+        attachments: tuple[Attachment, ...],
         recorder: Recorder,
         reader: Reader,
         stepper: Stepper,
         parameters: Parameters,
     ) -> None:
-        """The attachments are those to the chosen layers, and to the model itself."""
+        """The attachments are those to the chosen layers, the model itself, and its blocks."""
         Observer.__init__(self, attachments[0])
         StatsMapping.__init__(self, attachments[0].sites, reader)
         self._of_model, self._parameters = attachments[1:], parameters
@@ -105,7 +105,7 @@ class Monitor(Observer, StatsMapping):
                 f"{plain_binning(record.run.binning)!r}. Pass watch the histogram= that the state "
                 "was made with."
             )
-        known = {*self._sites.ats, LEARNING_RATE, MODEL_INPUT, MODEL_OUTPUT}
+        known = {*self._sites.ats, BLOCK_OUTPUT, LEARNING_RATE, MODEL_INPUT, MODEL_OUTPUT}
         if others := sorted({each.at for each in record.sites} - known):
             raise InvalidValueError(
                 f"Expected a state of {', '.join(self._sites.ats)}, but it also holds "

@@ -73,6 +73,7 @@ class Recorder(Sink):
         # Whether the user has paused the monitor.
         self.suspended = False
         self.scaler: Any = None
+        self.spare_rows = SPARE_ROWS
         # Whether the model was called with gradients, whatever `no_grad` it may use inside.
         self.in_training_pass = False
         # The latest tensor of the site that is likely to be the model's output too.
@@ -159,7 +160,8 @@ class Recorder(Sink):
             if (device, training) not in self.tables:
                 # A learning rate is on the host, where the model need not be.
                 wanted = [at for _, at in self.sites.wanted() if site[1] != LEARNING_RATE]
-                rows = sum(training or at in ("input", "output") for at in wanted) + SPARE_ROWS
+                rows = sum(training or at in ("input", "output") for at in wanted)
+                rows += SPARE_ROWS if site[1] == LEARNING_RATE else self.spare_rows
                 table = SiteTable(device, settings.binning, settings.every, settings.history, rows)
                 table.set_step(self.step)
                 self.tables[device, training] = table

@@ -143,6 +143,8 @@ class Stepper:
             return
         if self._attachment:
             self._attachment.follow_model()
+        for each in self._model_sink.of_blocks if self._model_sink else ():
+            each.follow_model()
         if self._model_sink and (found := self._parameters.find("param_grad_unclipped")):
             self._model_sink.backward_end.reset()
             self._model_sink.backward_end.hook_parameters(found)

@@ -15,6 +15,7 @@ from pyhookext.hooks.selection import Layers, select
 from pyhookext.hooks.sites import LAYER_ATS, parse_at
 from pyhookext.kernels.binning import Bins, binning_for
 from pyhookext.kernels.site_state import ENTRY_WORDS
+from pyhookext.monitor.block_outputs import attach_to_blocks
 from pyhookext.monitor.channels import ChannelChooser, ChannelDim
 from pyhookext.monitor.guard import Guard
 from pyhookext.monitor.model_sink import ModelSink
@@ -91,11 +92,15 @@ def watch(
         of_model = Attachment(model, "", sink.ats, sink)
         on_failure.callback(of_model.close)
         of_model.sites.quiet = True
+        if layers is None and "output" in ats:
+            sink.of_blocks = attach_to_blocks(model, named, recorder)
+        for each in sink.of_blocks:
+            on_failure.callback(each.close)
         steps = Stepper(recorder, reader, parameter_sites, policy, guard, sink, attachment, send)
         on_failure.callback(steps.close)
         steps.follow(optimizer)
         on_failure.pop_all()
-    return Monitor((attachment, of_model), recorder, reader, steps, everything)
+    return Monitor((attachment, of_model, *sink.of_blocks), recorder, reader, steps, everything)
 
 
 def _count(name: str, value: Any, least: int) -> int:

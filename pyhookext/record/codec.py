@@ -93,6 +93,11 @@ def reading(source: str) -> Iterator[None]:
 
 
 def check_version(found: object, newest: int, source: str) -> None:
+    if isinstance(found, str):
+        raise DamagedRecordError(
+            f"{source} has the text {found[:20]!r} where the number of its version belongs. Use "
+            "the file as pyhookext wrote it."
+        )
     if found not in range(1, newest + 1):
         raise InvalidValueError(
             f"{source} is of version {found!r}, and this pyhookext reads up to {newest}. "

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from pyhookext.hooks.sites import Site
 from pyhookext.kernels import site_state
-from pyhookext.record.record import MODEL_INPUT, MODEL_OUTPUT, Record
+from pyhookext.record.record import BLOCK_OUTPUT, MODEL_INPUT, MODEL_OUTPUT, Record
 
 # Only here can -inf be a mask.
-FORWARD_ATS = ("input", "output", MODEL_INPUT, MODEL_OUTPUT)
+FORWARD_ATS = ("input", "output", MODEL_INPUT, MODEL_OUTPUT, BLOCK_OUTPUT)
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,13 @@ def onsets(record: Record, kind: int) -> list[Onset]:
 def faults(record: Record) -> list[Onset]:
     """Each site's first value that is surely a fault, in the order of execution.
 
-    What the model is given is none, since a model may take NaN for a missing value.
+    What the model is given is none, since a model may take NaN for a missing value. A block's
+    output is none either, since a monitor cannot be asked for it.
     """
     negative = [each for each in onsets(record, 1) if each.site[1] not in FORWARD_ATS]
     first: dict[Site, Onset] = {}
     for each in sorted([*onsets(record, 0), *negative]):
-        if each.site[1] != MODEL_INPUT:
+        if each.site[1] not in (MODEL_INPUT, BLOCK_OUTPUT):
             first.setdefault(each.site, each)
     return list(first.values())
 

@@ -21,11 +21,14 @@ from pyhookext.statistics.stats import Stats
 MODEL_INPUT, MODEL_OUTPUT = "model_input", "model_output"
 # Also such a site: a parameter group's rate in each step, under the group's number.
 LEARNING_RATE = "learning_rate"
+# And what a repeated block returns, under the block's name.
+BLOCK_OUTPUT = "block_output"
 # What a reader must know about a site's figures. Stored records hold the keys.
 REMARKS = {
     "unmasked": "counted whole: the mask does not fit its leading dimensions",
     "no_channels": "no figures per channel: it lacks that dimension, or its size there varies",
     "gone": "the model changed and lost this name, so the figures end there",
+    "scalar": "the model returned it as a single number, such as a loss",
     "ranks_unsure": "ranks may hold copies of it or parts of it, and the figures add up all",
 }
 # Bounds the temporaries of work on histograms, however many sites there are.
