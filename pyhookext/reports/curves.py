@@ -21,7 +21,7 @@ class Curve(NamedTuple):
 
 def losses(record: Record) -> list[Curve]:
     """The scalars that the model returns, and a tap that is named "loss"."""
-    curves = []
+    curves: list[Curve] = []
     for place in record.at(MODEL_OUTPUT, "output", "input"):
         info = record.sites[place]
         tapped = info.name == "loss" and info.name not in record.chosen.kinds

@@ -78,7 +78,13 @@ def write(record: Record, findings: Sequence[Finding], file: TextIO) -> None:
 
 def read(path: Path) -> tuple[Record, tuple[Finding, ...]]:
     with codec.reading(str(path)):
-        saved = json.loads(path.read_bytes())
+        try:
+            saved = json.loads(path.read_bytes())
+        except json.JSONDecodeError as error:
+            raise codec.DamagedRecordError(
+                f"{path} is damaged: line {error.lineno}, column {error.colno} is not valid JSON "
+                f"({error.msg}). It may be cut short or edited. Use the file as it was saved."
+            ) from error
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:
             raise InvalidValueError(
                 f"Expected a report in {path}, but it holds other JSON. Pass a file that "

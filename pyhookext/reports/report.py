@@ -75,6 +75,10 @@ class Report(StatsMapping):
         """As `Monitor.first_nonfinite`."""
         return first_nonfinite(self._record)
 
+    def table(self) -> str:
+        """The printed report with a row for every site, however deep the model is."""
+        return table.render(self._record, self.findings, fold=False)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.html`, `.json` or `.csv` file. A save that fails leaves the old file whole."""
         saving.save(self._record, self.findings, path)

@@ -1,0 +1,1 @@
+"""The parts of a report as plain text, which reports/table.py puts together."""
