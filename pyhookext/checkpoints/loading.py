@@ -22,7 +22,6 @@ from pyhookext.checkpoints.matching.target import Target
 from pyhookext.checkpoints.ranks import fsdp1, full_state_dicts, laid_out_like
 from pyhookext.checkpoints.reading import Checkpoint
 from pyhookext.checkpoints.report import LoadReport, refusal
-from pyhookext.checkpoints.rollback import MetaAllocation, remember_model
 from pyhookext.checkpoints.sharing import owned
 from pyhookext.devices.moving import is_counter
 from pyhookext.devices.resolving import DeviceLike, resolve_device
@@ -63,31 +62,27 @@ def load_checkpoint(
     if transform is not None and not callable(transform):
         raise InvalidTypeError(f"Expected transform to be a function, but found {transform!r}.")
     home, candidates = resolve_device(device), _open(source)
-    with full_state_dicts(model):
-        plan = Plan(candidates, key, Target(model), rename, transform)
+    with full_state_dicts(model), contextlib.ExitStack() as undo:
+        target = Target(model, optimizer)
+        plan = Plan(candidates, key, target, rename, transform)
         restorable = _check(plan, strict)
         fitted = fitted_state(optimizer, candidates, optimizer_key, plan) if optimizer else {}
-        extras = _extras(candidates, plan)
-        keys = [*plan.values, *plan.optional, *filter(plan.target.may_adapt, plan.missing)]
-        with contextlib.ExitStack() as undo:
-            if restorable:
-                undo.callback(remember_model(plan.target))
-            memory = MetaAllocation(plan.target, keys, home, optimizer)
-            undo.callback(memory.undo)
-            if optimizer:
-                # Loading replaces these two, and leaves the old ones as they were.
-                undo.callback(
-                    vars(optimizer).update,
-                    state=optimizer.state,
-                    param_groups=optimizer.param_groups,
-                )
-                _write_optimizer(model, optimizer, fitted)
-            loaded, missing, unexpected = _write(plan, restorable)
-            if (plan.target.state and not loaded) or (strict and (missing or unexpected)):
-                raise refusal(plan, missing, unexpected)
-            undo.pop_all()
+        extras = owned(_extras(candidates, plan))
+        if restorable:
+            undo.callback(target.snapshot())
+        undo.callback(target.deallocate)
+        adaptable = filter(target.may_adapt, plan.missing)
+        target.allocate([*plan.values, *plan.optional, *adaptable], home)
+        if optimizer:
+            # Loading replaces the state and the groups, and leaves the old ones as they were.
+            undo.callback(vars(optimizer).update, dict(vars(optimizer)))
+            _write_optimizer(model, optimizer, fitted)
+        loaded, missing, unexpected = _write(plan, restorable)
+        if (target.state and not loaded) or (strict and (missing or unexpected)):
+            raise refusal(plan, missing, unexpected)
+        undo.pop_all()
     # What a hook might have filled, but did not, must not pass for weights.
-    memory.undo(but_for=[*loaded, *plan.optional])
+    target.deallocate(but_for=[*loaded, *plan.optional])
 
     if left := [join(p, name) for p, _, name, tensor in tensor_slots(model) if tensor.is_meta]:
         plan.notes.append(f"Still on the meta device, with no values: {listed(left, 4)}.")
@@ -111,11 +106,11 @@ def _open(source: Source | Mapping[str, Any] | Checkpoint) -> Candidates:
 
 
 def _extras(candidates: Candidates, plan: Plan) -> dict[Any, Any]:
-    if candidates.is_ours:
+    if candidates.weights[0].is_ours:
         # All that `save_checkpoint` was given comes back, whatever it looks like.
-        return owned(candidates.rest(("model",), ("optimizer",)))
+        return candidates.rest(places=[("model",), ("optimizer",)])
     others = candidates.alternatives(plan.weights)
-    return owned(candidates.rest(plan.weights, *others, *candidates.optimizers))
+    return candidates.rest(plan.weights, *others, places=candidates.optimizers)
 
 
 def _check(plan: Plan, strict: bool) -> bool:
@@ -142,12 +137,10 @@ def _write(plan: Plan, restorable: bool) -> tuple[list[str], list[str], list[str
     offered = {key: name for key, name in spelled.items() if target.may_adapt(name)}
     state = plan.state_dict(offered)
     for key, value in state.items():
-        if isinstance(value, Tensor) and leaf(key) != EXTRA_STATE:
-            state[key] = laid_out_like(value, target.state.get(key))
-        else:
-            state[key] = owned(value)
+        is_weight = isinstance(value, Tensor) and leaf(key) != EXTRA_STATE
+        state[key] = laid_out_like(value, target.state.get(key)) if is_weight else owned(value)
     before = target.model.state_dict(keep_vars=True) if target.adapting and plan.missing else {}
-    writes = {key: _writes(before[key]) for key in plan.missing if key in before}
+    writes = {key: writes_to(before[key]) for key in plan.missing if key in before}
     try:
         # Through the class, since `remap_on_load` would do the matching again.
         result = type(target.model).load_state_dict(target.model, state, strict=False)
@@ -156,11 +149,9 @@ def _write(plan: Plan, restorable: bool) -> tuple[list[str], list[str], list[str
             raise
         if restorable and plan.misfits:
             raise refusal(plan, plan.missing, plan.unexpected) from error
-        reasons = " ".join(str(error).split())[:600]
+        reasons = printable(" ".join(str(error).split())[:600])
         outcome = "Nothing was loaded." if restorable else "It is partly loaded: load it again."
-        raise MismatchError(
-            printable(f"The model refused a tensor. {reasons} {outcome}")
-        ) from error
+        raise MismatchError(f"The model refused a tensor. {reasons} {outcome}") from error
     if not target.adapting or result is None:
         return [key for key in target.state if key in plan.values], plan.missing, plan.unexpected
 
@@ -170,27 +161,21 @@ def _write(plan: Plan, restorable: bool) -> tuple[list[str], list[str], list[str
     known = set(offered.values())
     unexpected += [name for name in refused if name not in known]
     # A hook that excuses a key has not loaded it; one that renames a key has.
-    filled = {key for key, count in writes.items() if _writes(before[key]) != count}
+    filled = {key for key, count in writes.items() if writes_to(before[key]) != count}
     loaded = (filled | set(plan.values)) - set(missing)
     return [key for key in target.state if key in loaded], missing, unexpected
 
 
-def _writes(value: object) -> int:
-    return writes_to(value) if isinstance(value, Tensor) and not is_lazy(value) else 0
-
-
 def _write_optimizer(model: nn.Module, optimizer: Optimizer, fitted: dict[str, Any]) -> None:
-    # Copies, since torch would keep the very tensors that it is given.
-    state = {}
+    """Hands over copies, since torch would keep the very tensors that it is given."""
     if wrapper := fsdp1(model):
         fitted = wrapper.optim_state_dict_to_load(model, optimizer, owned(fitted))
     else:
-        parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
-        for number, entry in fitted["state"].items():
-            if number in parameters:
-                state[number] = {k: _beside(parameters[number], k, v) for k, v in entry.items()}
-            else:
-                state[number] = owned(entry)
+        held = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
+        state = {
+            i: {k: _beside(held[i], k, v) for k, v in entry.items()} if i in held else owned(entry)
+            for i, entry in fitted["state"].items()
+        }
         fitted = {"state": state, "param_groups": owned(fitted["param_groups"])}
     try:
         optimizer.load_state_dict(fitted)

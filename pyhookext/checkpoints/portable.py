@@ -57,7 +57,7 @@ class PortableCopier:
             return self(_as_data(value, name, exact), name, exact, depth)
         pairs = [
             (self(key, name, exact, depth), self(item, f"{name}.{key}", exact, depth))
-            for key, item in (value.items() if isinstance(value, Mapping) else enumerate(value))
+            for key, item in items(list(value) if isinstance(value, range) else value)
         ]
         copies = [item for _, item in pairs]
         if not isinstance(value, Mapping | Set):

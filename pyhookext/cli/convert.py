@@ -16,8 +16,8 @@ from pyhookext.checkpoints.formats.destination import Destination
 from pyhookext.checkpoints.matching.candidates import Candidates, key_text
 from pyhookext.checkpoints.matching.keys import renamed_state
 from pyhookext.checkpoints.portable import PortableCopier
+from pyhookext.checkpoints.saving import write
 from pyhookext.checkpoints.sharing import is_plain
-from pyhookext.checkpoints.writing import write
 from pyhookext.devices.sizes import byte_text, bytes_of
 from pyhookext.errors import InvalidValueError
 from pyhookext.files import FileError

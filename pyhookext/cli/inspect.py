@@ -38,14 +38,14 @@ def describe(path: str, key: Key = None) -> dict[str, Any]:
     candidates = Candidates.read(path, destination)
     weights = candidates.choose(key)
     others = candidates.alternatives(weights)
-    extras = candidates.rest(weights, *others, *candidates.optimizers)
+    extras = candidates.rest(weights, *others, places=candidates.optimizers)
     return {
         "version": 1,
         "path": path,
         "format": candidates.raw.format,
         "devices": sorted(destination.tags),
         **_sizes(weights),
-        "whole_model": weights.origin != "dict",
+        "whole_model": weights.is_model,
         "wrappers": _wrappers(weights),
         "candidates": [_sizes(other) for other in others],
         "optimizers": [key_text(steps) for steps in candidates.optimizers],

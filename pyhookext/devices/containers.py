@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
+_ATOMS = {str, int, float, bool, type(None)}
+
 
 def items(obj: Any) -> Iterable[tuple[Any, Any]]:
     """What a container holds, by key, field or position. Anything else holds nothing."""
@@ -38,6 +40,8 @@ class Copier:
         self._done: dict[int, tuple[object, Any]] = {}
 
     def __call__(self, obj: Any) -> Any:
+        if type(obj) in _ATOMS:
+            return obj
         if id(obj) not in self._done:
             self._done[id(obj)] = obj, self.convert(obj)
         return self._done[id(obj)][1]

@@ -50,7 +50,7 @@ def adapts_on_load(module: nn.Module) -> bool:
     return False
 
 
-def counts_batches(module: nn.Module) -> bool:
+def counts_batches(module: object) -> bool:
     """Whether the module does without `num_batches_tracked` in files from before its version 2."""
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
@@ -70,6 +70,8 @@ def is_fsdp1(module: nn.Module) -> bool:
     return "_fsdp_wrapped_module" in module._modules
 
 
-def writes_to(tensor: Tensor) -> int:
-    """A counter that in-place ops advance; always 0 for a tensor made in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
+def writes_to(value: object) -> int:
+    """A counter that in-place ops advance; 0 for what has none."""
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_inference():
+        return 0
+    return value._version

@@ -260,7 +260,7 @@ def test_stored_files(name):
 @both_formats
 def test_a_later_version_is_refused(name, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        for home in ("writing", "formats.destination"):
+        for home in ("saving", "formats.destination"):
             later.setattr(f"pyhookext.checkpoints.{home}.VERSION", 2)
         hx.save_checkpoint(small(), tmp_path / name)
     with pytest.raises(hx.Error, match=r"found version 2.*Upgrade"):

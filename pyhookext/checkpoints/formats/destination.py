@@ -1,8 +1,8 @@
 """Where a reader puts the tensors, and what it gives back."""
 
-import dataclasses
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -28,73 +28,63 @@ def check_mark(mark: object) -> None:
         )
 
 
-@dataclasses.dataclass
-class RawCheckpoint:
+class RawCheckpoint(NamedTuple):
     format: str
     root: Any
     # What a format keeps apart from its tensors.
-    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+    extras: Mapping[str, Any] = {}
 
 
 class Destination:
-    """Where a file's tensors go. It notes the device tags that it meets.
-
-    With `mmap`, tensors on the CPU are views of the file wherever they can be.
-    """
+    """Where a file's tensors go. With `mmap`, those on the CPU stay views of the file."""
 
     def __init__(self, map_location: MapLocation = "cpu", *, mmap: bool = False) -> None:
-        self.tags: set[str] = set()
-        self.mmap = mmap
-        self._function = map_location if callable(map_location) else None
-        self._devices: dict[str, torch.device] = {}
-        self._table: dict[str, DeviceLike] = {}
-        self._only: torch.device | None = None
-        if isinstance(map_location, Mapping):
-            self._table = {str(tag): device for tag, device in map_location.items()}
-        elif isinstance(map_location, DeviceLike):
-            self._only = resolve_device(map_location)
-        elif map_location is not None and self._function is None:
+        if not (callable(map_location) or isinstance(map_location, DeviceLike | Mapping | None)):
             raise InvalidTypeError(
                 "Expected map_location to be a device, a dict of devices, a function or None, "
                 f"but found {type_name(map_location)}."
             )
+        self._mmap, self._function = mmap, map_location if callable(map_location) else None
+        self._only = resolve_device(map_location) if isinstance(map_location, DeviceLike) else None
+        table = map_location if isinstance(map_location, Mapping) else {}
+        self._table = {str(tag): device for tag, device in table.items()}
         self.wants_data = self._only != torch.device("meta")
+        # The device tags that the file has.
+        self.tags: set[str] = set()
 
-    def storage(self, data: memoryview, tag: str, alignment: int) -> UntypedStorage:
-        if not data:
-            return self.place(UntypedStorage(0, device="cpu"), tag, borrowed=False)
-        storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-        if storage.data_ptr() % alignment:
-            return self.place(storage.clone(), tag, borrowed=False)
-        return self.place(storage, tag, borrowed=True)
-
-    def place(self, storage: UntypedStorage, tag: str, *, borrowed: bool) -> UntypedStorage:
+    def storage(self, storage: UntypedStorage, tag: str) -> Any:
         if self._function is not None:
-            if borrowed and not self.mmap:
-                storage, borrowed = storage.clone(), False
-            if (chosen := self._function(storage, tag)) is not None:
-                return chosen  # type: ignore[no-any-return]
-        device = self._device(tag)
-        if device.type != "cpu":
-            return over(storage, torch.uint8).to(device).untyped_storage()
-        return storage.clone() if borrowed and not self.mmap else storage
+            chosen = self._function(storage if self._mmap else storage.clone(), tag)
+            if chosen is not None:
+                return chosen
+        if self._mmap and self._only == storage.device:
+            return storage
+        return self._moved(over(storage, torch.uint8), tag).untyped_storage()
 
-    def tensor(self, tensor: Tensor, *, borrowed: bool) -> Tensor:
+    def tensor(self, tensor: Tensor) -> Tensor:
         """For a contiguous tensor from a format that has no device tags."""
         if self._function is None:
-            device = self._device("cpu")
-            return tensor.to(device, copy=borrowed and not self.mmap)
-        storage = self.place(tensor.clone().untyped_storage(), "cpu", borrowed=False)
+            return self._moved(tensor, "cpu")
+        storage = self.storage(tensor.clone().untyped_storage(), "cpu")
         return over(storage, tensor.dtype).view(tensor.shape)
 
-    def _device(self, tag: str) -> torch.device:
-        if tag not in self._devices:
-            table = self._table
-            wanted = table.get(tag, table.get(tag.partition(":")[0], tag))
-            self._devices[tag] = self._only or resolve_device(wanted)
-        return self._devices[tag]
+    def _moved(self, tensor: Tensor, tag: str) -> Tensor:
+        wanted = self._table.get(tag, self._table.get(tag.partition(":")[0], tag))
+        return tensor.to(self._only or resolve_device(wanted), copy=not self._mmap)
 
 
 def over(storage: UntypedStorage, dtype: torch.dtype, *layout: Any) -> Tensor:
     """A tensor on `storage`: all of it, or by offset, shape and strides."""
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+
+
+def bytes_tensor(data: Any, dtype: torch.dtype, byteorder: str = "little") -> Tensor:
+    """A view of `data`, or a copy where values of `dtype` need another alignment or byte order."""
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    tensor = torch.frombuffer(data, dtype=torch.uint8)
+    if byteorder != sys.byteorder:
+        (tensor := tensor.clone()).untyped_storage().byteswap(dtype)
+    # Untyped bytes may hold any dtype.
+    alignment = 16 if dtype == torch.uint8 else dtype.itemsize
+    return tensor.clone() if tensor.data_ptr() % alignment else tensor

@@ -13,8 +13,14 @@ from torch import Tensor
 
 from pyhookext.checkpoints import limits
 from pyhookext.checkpoints.errors import FormatError
-from pyhookext.checkpoints.formats.destination import MARK, Destination, RawCheckpoint, check_mark
-from pyhookext.checkpoints.formats.streams import Stream
+from pyhookext.checkpoints.formats.destination import (
+    MARK,
+    Destination,
+    RawCheckpoint,
+    bytes_tensor,
+    check_mark,
+)
+from pyhookext.checkpoints.formats.mapped_files import MappedFile
 from pyhookext.errors import InvalidValueError
 from pyhookext.torch_internals.serialization import METADATA
 
@@ -33,29 +39,24 @@ _DTYPES = {
 }
 
 
-def read_safetensors(
-    data: memoryview, path: Path | None, destination: Destination
-) -> RawCheckpoint:
+def read_safetensors(data: MappedFile, path: Path | None, to: Destination) -> RawCheckpoint:
     """Without `safetensors.torch`, which needs packages that the library does not install."""
     import safetensors
 
     library: Any = safetensors
-    stream = Stream(data)
-    (length,) = stream.unpack("<Q")
+    (length,) = data.unpack("<Q")
     limits.check(length, limits.HEADER_BYTES, "bytes of header")
-    header = stream.view(length).tobytes()
+    header = data.view(length).tobytes()
     limits.check(header.count(b'"data_offsets"'), limits.TENSORS_IN_A_FILE, "tensors")
     # The library maps a file only if its path is UTF-8.
     if path is not None and path.is_file() and str(path).isprintable():
         with library.safe_open(path, framework="pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
-            found = {name: _mapped(file, name, destination.wants_data) for name in names}
+            found = {name: _mapped(file, name, to.wants_data) for name in names}
     else:
-        found = {name: _copied(**each) for name, each in sorted(library.deserialize(bytes(data)))}
+        found = {name: _copied(**each) for name, each in sorted(library.deserialize(data[:]))}
         metadata = json.loads(header).get("__metadata__") or {}
-    weights = OrderedDict(
-        (name, destination.tensor(tensor, borrowed=True)) for name, tensor in found.items()
-    )
+    weights = OrderedDict((name, to.tensor(tensor)) for name, tensor in found.items())
     if MARK not in metadata:
         return RawCheckpoint("safetensors", weights, metadata)
 
@@ -77,9 +78,7 @@ def _mapped(file: Any, name: str, wants_data: bool) -> Tensor:
 def _copied(dtype: str, shape: list[int], data: bytearray) -> Tensor:
     if dtype not in _DTYPES:
         raise FormatError(f"It has {dtype} tensors, which open only from a file at a UTF-8 path.")
-    if not data:
-        return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
-    return torch.frombuffer(data, dtype=_DTYPES[dtype]).view(shape)
+    return bytes_tensor(data, _DTYPES[dtype]).view(_DTYPES[dtype]).view(shape)
 
 
 def write_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], path: Path) -> None:

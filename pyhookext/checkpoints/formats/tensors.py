@@ -14,22 +14,12 @@ from pyhookext.checkpoints.formats.destination import over
 from pyhookext.checkpoints.placeholders import Placeholder
 from pyhookext.torch_internals.serialization import rebuild_quantized
 
-_QUANTIZED_BITS = {
-    torch.qint32: 32,
-    torch.qint8: 8,
-    torch.quint8: 8,
-    torch.quint4x2: 4,
-    torch.quint2x4: 2,
-}
+_QUANTIZED_BITS = {torch.qint32: 32, torch.qint8: 8, torch.quint8: 8}
+_QUANTIZED_BITS |= {torch.quint4x2: 4, torch.quint2x4: 2}
 # Every other storage class is named as its dtype is.
-_DTYPE_NAMES = {
-    "char": "int8",
-    "byte": "uint8",
-    "untyped": "uint8",
-    "complexfloat": "complex64",
-    "complexdouble": "complex128",
-}
-_SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+_DTYPE_NAMES = {"char": "int8", "byte": "uint8", "untyped": "uint8"}
+_DTYPE_NAMES |= {"complexfloat": "complex64", "complexdouble": "complex128"}
+_LAYOUTS = {str(each): each for each in vars(torch).values() if type(each) is torch.layout}
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,11 +32,10 @@ class Storage:
 
     def part(self, offset: int, count: int) -> "Storage":
         """Torch before 0.4 saved storages that were views of others."""
-        size = self.dtype.itemsize
-        _check_layout(self, self.dtype, offset, (count,), (1,))
-        if self.data.device.type == "meta":
-            return Storage(UntypedStorage(count * size, device="meta"), self.dtype, self.most_bytes)
-        data: Any = self.data[offset * size : (offset + count) * size]
+        view = strided(self, offset, (count,), (1,))
+        data: Any = UntypedStorage(view.nbytes, device="meta")
+        if not view.is_meta:
+            data = self.data[offset * view.itemsize :][: view.nbytes]
         return Storage(data, self.dtype, self.most_bytes)
 
 
@@ -87,11 +76,8 @@ def strided(
     if storage is None:
         # An empty tensor of torch before 0.4.
         return torch.empty(0, device="cpu")
-    if not isinstance(storage, Storage):
-        raise ValueError("a tensor has no storage")
-    dtype = dtype or storage.dtype
-    if dtype in _QUANTIZED_BITS:
-        raise ValueError("a quantized tensor has no scale")
+    if not isinstance(storage, Storage) or (dtype := dtype or storage.dtype) in _QUANTIZED_BITS:
+        raise ValueError("a tensor has no storage, or no scale")
     _check_layout(storage, dtype, offset, shape, strides)
     tensor = over(storage.data, dtype, offset, tuple(shape), tuple(strides))
     if flags and flags.get("conj"):
@@ -121,15 +107,7 @@ def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> Tensor:
     if layout == torch.sparse_coo:
         coalesced = parts[3] if len(parts) > 3 else None
         return torch.sparse_coo_tensor(indices[0], values, shape, is_coalesced=coalesced, **options)
-    compressed, plain = indices
-    return torch.sparse_compressed_tensor(
-        compressed, plain, values, shape, layout=layout, **options
-    )
-
-
-def _layout(name: str) -> Any:
-    short = name.removeprefix("torch.")
-    return getattr(torch, short) if short in _SPARSE_LAYOUTS else torch.strided
+    return torch.sparse_compressed_tensor(*parts, layout=layout, **options)
 
 
 def _without_data(dtype: torch.dtype, shape: Sequence[int], *_: Any) -> Tensor:
@@ -142,11 +120,6 @@ def _size(sizes: Sequence[int] = ()) -> torch.Size:
     return torch.Size(sizes)
 
 
-def _with_flags(*parts: Any) -> Tensor:
-    storage, offset, shape, strides = parts[:4]
-    return strided(storage, offset, shape, strides, flags=parts[6] if parts[6:] else None)
-
-
 def _first(data: Any, *_: Any) -> Any:
     return data
 
@@ -154,7 +127,7 @@ def _first(data: Any, *_: Any) -> Any:
 # Gradients and backward hooks are left behind: what comes back is data.
 BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": lambda *parts: strided(*parts[:4]),
-    "torch._utils._rebuild_tensor_v2": _with_flags,
+    "torch._utils._rebuild_tensor_v2": lambda *parts: strided(*parts[:4], None, *parts[6:7]),
     "torch._utils._rebuild_tensor_v3": lambda *parts: strided(*parts[:4], *parts[6:]),
     "torch._utils._rebuild_qtensor": _quantized,
     "torch._utils._rebuild_sparse_tensor": _sparse,
@@ -164,7 +137,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
     "torch._utils._rebuild_device_tensor_from_numpy": _first,
     "torch._utils._rebuild_wrapper_subclass": lambda kind, *_: Placeholder(kind.type_name, ()),
-    "torch.serialization._get_layout": _layout,
+    "torch.serialization._get_layout": lambda name: _LAYOUTS.get(name, torch.strided),
     "torch.Size": _size,
     "torch.jit._pickle.restore_type_tag": _first,
     **{f"torch.jit._pickle.build_{of}list": _first for of in ("int", "double", "bool", "tensor")},

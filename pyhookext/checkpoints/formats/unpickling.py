@@ -19,21 +19,29 @@ from pyhookext.checkpoints import limits
 from pyhookext.checkpoints.errors import FormatError
 from pyhookext.checkpoints.formats import tensors
 from pyhookext.checkpoints.formats.destination import MARK
-from pyhookext.checkpoints.formats.streams import Stream
+from pyhookext.checkpoints.formats.mapped_files import MappedFile
 from pyhookext.checkpoints.placeholders import Placeholder
 from pyhookext.torch_internals.serialization import METADATA
 
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_Reader = Callable[[Any], Any] | None
+
+
+def unpickle(file: MappedFile, resolve: _Reader = None, embedded: _Reader = None) -> Any:
+    """`resolve` gives what a persistent id stands for; `embedded` reads a file inside this one."""
+    try:
+        return _Unpickler(file, resolve, embedded).load()
+    except (EOFError, struct.error):
+        raise EOFError("a pickle in it ends too soon") from None
 
 
 def _key(key: Any) -> Any:
     """Hashing a deep tuple overflows the C stack, and one that shares its parts never ends."""
-    if isinstance(key, tuple):
-        parts = [key]
-        for part in parts:
-            if isinstance(part, tuple):
-                parts += part
-                limits.check(len(parts), limits.PARTS_IN_A_KEY, "parts in a key")
+    parts = [key]
+    for part in parts:
+        if isinstance(part, tuple):
+            parts += part
+            limits.check(len(parts), limits.PARTS_IN_A_KEY, "parts in a key")
     return key
 
 
@@ -45,9 +53,8 @@ def _bytes(text: str | bytes = b"", *_: Any) -> bytes:
     return text.encode("latin1") if isinstance(text, str) else b"" + text
 
 
-def _reconstruct(kind: Placeholder, base: Any, value: Any) -> Placeholder:
-    entries, members = (value if isinstance(value, each) else each() for each in (dict, list))
-    return Placeholder(kind.type_name, (), None, entries, members)  # type: ignore[arg-type]
+def _reconstruct(kind: Placeholder, base: Any, value: Any) -> Any:
+    return value if isinstance(value, dict | list) and value else Placeholder(kind.type_name, ())
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
@@ -66,34 +73,16 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Unpickler(pickle._Unpickler):
-    """`resolve` gives what a persistent id stands for; `embedded` reads a file inside this one."""
-
-    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
+class _Unpickler(pickle._Unpickler):
     stack: list[Any]
-    metastack: list[list[Any]]
     pop_mark: Callable[[], list[Any]]
     read: Callable[[int], bytes]
 
-    def __init__(
-        self,
-        stream: Stream,
-        resolve: Callable[[Any], Any] | None = None,
-        embedded: Callable[[bytes], Any] | None = None,
-    ) -> None:
-        self._file = stream.quick()
+    def __init__(self, file: MappedFile, resolve: _Reader, embedded: _Reader) -> None:
         # Python 2 kept NumPy's bytes in strings, which only latin1 gives back unchanged.
-        super().__init__(self._file, encoding="latin1")
-        self._stream, self._resolve, self._embedded = stream, resolve, embedded
+        super().__init__(file, encoding="latin1")
+        self._resolve, self._embedded, self._most_copied = resolve, embedded, 2**20 + 8 * len(file)
         self._ids = self._named_tensors = self._copied = 0
-
-    def load(self) -> Any:
-        try:
-            result = super().load()
-        except (EOFError, struct.error):
-            raise EOFError("a pickle in it ends too soon") from None
-        self._stream.seek(self._file.tell())
-        return result
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype | torch.qscheme):
@@ -117,22 +106,33 @@ class Unpickler(pickle._Unpickler):
         if name.startswith("torch._tensor._rebuild_from_type"):
             # A subclass of Tensor, or a tensor with attributes: the data alone is kept.
             return self._call(arguments[0], arguments[2])
-        if name == "torch.storage._load_from_bytes" and self._embedded:
-            self._spend(arguments)
-            return self._embedded(_bytes(*arguments))
-        if name in _BUILDERS and function.arguments is None:
-            self._spend(arguments)
-            return _BUILDERS[name](*arguments)
-        return Placeholder(name, arguments)
-
-    def _spend(self, arguments: tuple[Any, ...]) -> None:
-        """A builder copies its argument, which a pickle can hand over again and again."""
+        builder = (
+            self._embedded if name == "torch.storage._load_from_bytes" else _BUILDERS.get(name)
+        )
+        if builder is None or function.arguments is not None:
+            return Placeholder(name, arguments)
+        # A builder copies its argument, which a pickle can hand over again and again.
         if arguments and isinstance(arguments[0], str | bytes | list | tuple | dict | set):
             self._copied += len(arguments[0])
-            limits.check(self._copied, 2**20 + 8 * len(self._stream.data), "copied items")
+            limits.check(self._copied, self._most_copied, "copied items")
+        return builder(*arguments)
 
-    def _fill(self, target: Any, items: list[Any]) -> None:
-        entries = target.entries if isinstance(target, Placeholder) else target
+    def _instantiate(self, kind: Any, arguments: list[Any]) -> None:
+        self.stack.append(self._call(kind, tuple(arguments)))
+
+    def _reduce(self, arguments: Any, *_keywords: Any) -> None:
+        self.stack[-1] = self._call(self.stack[-1], arguments)
+
+    def _build(self, state: Any) -> None:
+        if isinstance(target := self.stack[-1], Placeholder):
+            target.state = state
+        elif isinstance(target, OrderedDict) and isinstance(state, dict):
+            vars(target).update({name: state[name] for name in (METADATA, MARK) if name in state})
+
+    def _set(self, items: list[Any], *, in_new_dict: bool = False) -> None:
+        if in_new_dict:
+            self.stack.append({})
+        entries = target.entries if isinstance(target := self.stack[-1], Placeholder) else target
         if not isinstance(entries, dict):
             raise ValueError("it sets a key on something that is no dict")
         for key, value in zip(items[::2], items[1::2], strict=True):
@@ -144,64 +144,28 @@ class Unpickler(pickle._Unpickler):
         target = self.stack[-1]
         list.extend(target.members if isinstance(target, Placeholder) else target, items)
 
-    def _instantiate(self, kind: Any, arguments: list[Any]) -> None:
-        self.stack.append(self._call(kind, tuple(arguments)))
-
-    def load_reduce(self) -> None:
-        arguments = self.stack.pop()
-        self.stack[-1] = self._call(self.stack[-1], arguments)
-
-    def load_newobj_ex(self) -> None:
-        self.stack.pop()
-        self.load_reduce()
-
-    def load_build(self) -> None:
-        state, target = self.stack.pop(), self.stack[-1]
-        if isinstance(target, Placeholder):
-            target.state = state
-        elif isinstance(target, OrderedDict) and isinstance(state, dict):
-            vars(target).update({name: state[name] for name in (METADATA, MARK) if name in state})
-
-    def load_setitem(self) -> None:
-        value, key = self.stack.pop(), self.stack.pop()
-        self._fill(self.stack[-1], [key, value])
-
-    def load_setitems(self) -> None:
-        items = self.pop_mark()
-        self._fill(self.stack[-1], items)
-
-    def load_dict(self) -> None:
-        items = self.pop_mark()
-        self.stack.append({})
-        self._fill(self.stack[-1], items)
-
-    def load_append(self) -> None:
-        self._extend([self.stack.pop()])
-
-    def load_appends(self) -> None:
-        self._extend(self.pop_mark())
-
-    def load_additems(self) -> None:
-        items = self.pop_mark()
+    def _add(self, items: list[Any]) -> None:
         set.update(self.stack[-1], map(_key, items))
 
-    def load_frozenset(self) -> None:
-        items = self.pop_mark()
-        self.stack.append(frozenset(map(_key, items)))
+    def _push(self, value: Any) -> None:
+        self.stack.append(value)
 
-    def load_bytearray8(self) -> None:
-        self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
-
-    dispatch[pickle.REDUCE[0]] = dispatch[pickle.NEWOBJ[0]] = load_reduce
-    dispatch[pickle.NEWOBJ_EX[0]] = load_newobj_ex
-    dispatch[pickle.BUILD[0]] = load_build
-    dispatch[pickle.SETITEM[0]] = load_setitem
-    dispatch[pickle.SETITEMS[0]] = load_setitems
-    dispatch[pickle.DICT[0]] = load_dict
-    dispatch[pickle.APPEND[0]] = load_append
-    dispatch[pickle.APPENDS[0]] = load_appends
-    dispatch[pickle.ADDITEMS[0]] = load_additems
-    dispatch[pickle.FROZENSET[0]] = load_frozenset
-    dispatch[pickle.BYTEARRAY8[0]] = load_bytearray8
-    # Only an out-of-band buffer is ever marked so, and a file has none.
-    dispatch[pickle.READONLY_BUFFER[0]] = lambda self: None
+    # The opcodes that would call, change or hash an object from the file, or trust a length.
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = pickle._Unpickler.dispatch | {
+        pickle.REDUCE[0]: lambda self: self._reduce(self.stack.pop()),
+        pickle.NEWOBJ[0]: lambda self: self._reduce(self.stack.pop()),
+        pickle.NEWOBJ_EX[0]: lambda self: self._reduce(self.stack.pop(-2), self.stack.pop()),
+        pickle.BUILD[0]: lambda self: self._build(self.stack.pop()),
+        pickle.SETITEM[0]: lambda self: self._set([self.stack.pop(-2), self.stack.pop()]),
+        pickle.SETITEMS[0]: lambda self: self._set(self.pop_mark()),
+        pickle.DICT[0]: lambda self: self._set(self.pop_mark(), in_new_dict=True),
+        pickle.APPEND[0]: lambda self: self._extend([self.stack.pop()]),
+        pickle.APPENDS[0]: lambda self: self._extend(self.pop_mark()),
+        pickle.ADDITEMS[0]: lambda self: self._add(self.pop_mark()),
+        pickle.FROZENSET[0]: lambda self: self._push(frozenset(map(_key, self.pop_mark()))),
+        pickle.BYTEARRAY8[0]: lambda self: self._push(
+            bytearray(self.read(*struct.unpack("<Q", self.read(8))))
+        ),
+        # Only an out-of-band buffer is ever marked so, and a file has none.
+        pickle.READONLY_BUFFER[0]: lambda self: None,
+    }

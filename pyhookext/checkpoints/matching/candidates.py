@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import re
-from collections import deque
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -13,8 +13,8 @@ from pyhookext.checkpoints import limits
 from pyhookext.checkpoints.errors import ChoiceError, FormatError, parsing
 from pyhookext.checkpoints.formats.destination import MARK, Destination, RawCheckpoint, check_mark
 from pyhookext.checkpoints.formats.sources import Source, read_source, source_name
-from pyhookext.checkpoints.matching.keys import MODULE, below, leaf, renamed_state, without_wrappers
-from pyhookext.checkpoints.matching.modules import Flattener, is_module, is_scripted
+from pyhookext.checkpoints.matching import keys
+from pyhookext.checkpoints.matching.pickled_models import Flattener, is_module, is_scripted
 from pyhookext.checkpoints.placeholders import Placeholder, attributes, kind_of
 from pyhookext.devices.containers import items
 from pyhookext.errors import InvalidTypeError, type_name
@@ -28,16 +28,8 @@ Steps = tuple[Any, ...]
 _USUAL_WORDS = {"state", "dict", "statedict", "sd", "model", "module", "net", "network"}
 _USUAL_WORDS |= {"params", "weights"}
 _AVERAGE_WORDS = {"ema", "swa", "avg", "average", "averaged", "shadow"}
+_MOST_OPTIONS = 16
 _CONTAINERS = (Mapping, list, tuple, Placeholder)
-
-
-class Preference(NamedTuple):
-    """The lowest is the default."""
-
-    foreign: bool
-    doubtful: bool
-    averaged: bool
-    unusual: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,7 +39,7 @@ class Weights:
     steps: Steps
     state: dict[str, Any]
     metadata: dict[str, Any] | None = None
-    origin: Literal["dict", "module", "torchscript"] = "dict"
+    origin: Literal["dict", "siblings", "module", "torchscript"] = "dict"
     real_children: Collection[str] = ()
     # What `save_checkpoint` noted.
     mark: dict[str, Any] | None = None
@@ -62,37 +54,47 @@ class Weights:
         """Each key without wrapper segments."""
         if self.mark is not None or self.keep_wrappers:
             return {key: key for key in self.state}
-        return without_wrappers(self.state, self.real_children)
+        return keys.without_wrappers(self.state, self.real_children)
+
+    @property
+    def is_model(self) -> bool:
+        return self.origin in ("module", "torchscript")
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this is the model that `save_checkpoint` saved beside extras."""
+        return self.mark is not None and self.steps == ("model",)
 
     @functools.cached_property
-    def preference(self) -> Preference:
-        usual = names_a_model(self.key)
-        named_like_weights = any(
+    def is_doubtful(self) -> bool:
+        """Whether these could as well be any tensors, such as a generator's state."""
+        return not (names_a_model(self.key) or self.is_model or self.mark) and not any(
             ("." in key or key in ("weight", "bias")) and isinstance(value, Tensor) and value.dim()
             for key, value in self.state.items()
         )
-        doubtful = not (usual or named_like_weights or self.origin != "dict" or self.mark)
-        # Whatever extras `save_checkpoint` was given, this is the model that it saved.
-        ours = self.mark is not None and self.steps == ("model",)
-        averaged = bool(_words(self.key) & _AVERAGE_WORDS)
-        return Preference(not ours, doubtful, averaged, bool(self.steps) and not usual)
+
+    @property
+    def preference(self) -> tuple[bool, ...]:
+        """The lowest is the default."""
+        is_average = bool(_words(self.key) & _AVERAGE_WORDS)
+        is_unusual = bool(self.steps) and not names_a_model(self.key)
+        return not self.is_ours, self.is_doubtful, is_average, is_unusual
 
     def assumed_wrappers(self) -> list[str]:
-        """Where a `module` was dropped that no fact shows to be a wrapper."""
-        changed = (
-            (key.split("."), name.split(".")) for key, name in self.names.items() if key != name
-        )
-        guessed = (old for old, new in changed if old.count(MODULE) > new.count(MODULE))
-        # Of several in one key, the innermost is the likeliest to be real.
-        paths = (".".join(old[: len(old) - old[::-1].index(MODULE)]) for old in guessed)
+        """The innermost `module` of each key that lost one, unless a pickled model told."""
+        pairs = ((k.split("."), name.split(".")) for k, name in self.names.items() if k != name)
+        lost = (old for old, new in pairs if old.count(keys.MODULE) > new.count(keys.MODULE))
+        paths = (".".join(old[: len(old) - old[::-1].index(keys.MODULE)]) for old in lost)
         return list(dict.fromkeys(paths)) if self.origin != "module" else []
 
     def part(self, prefix: str) -> "Weights | None":
         """The weights under a prefix, without it."""
-        inside = {k: below(n, prefix) for k, n in self.names.items() if n.startswith(f"{prefix}.")}
+        inside = {
+            k: keys.below(n, prefix) for k, n in self.names.items() if n.startswith(f"{prefix}.")
+        }
         if not inside:
             return None
-        state = renamed_state(self.state, self.metadata, inside)
+        state = keys.renamed_state(self.state, self.metadata, inside)
         steps, metadata = (*self.steps, prefix), vars(state).get(METADATA)
         return Weights(steps, state, metadata, self.origin, keep_wrappers=self.keep_wrappers)
 
@@ -125,8 +127,6 @@ class Candidates:
             if not found:
                 raise FormatError(self._nothing_found())
         self.weights = sorted(found, key=lambda each: (each.preference, -len(each.state)))
-        # Whether `save_checkpoint` wrote it, with extras.
-        self.is_ours = not self.weights[0].preference.foreign
 
     @classmethod
     def read(cls, source: Source, to: Destination, keep_wrappers: bool = False) -> "Candidates":
@@ -149,50 +149,52 @@ class Candidates:
                 return weights
         for weights in self.weights:
             inside = text.startswith(f"{weights.key}.")
-            if part := weights.part(below(text, weights.key) if inside else text.rstrip(".")):
+            if part := weights.part(keys.below(text, weights.key) if inside else text.rstrip(".")):
                 return part
         raise ChoiceError(
             f"Expected weights under the key {text!r}, but found none. The checkpoint has weights "
             f"under {listed([each.key for each in self.weights])}. Pass one of those, or no key."
         )
 
+    def options(self, key: Key) -> list[Weights]:
+        """What to match a model against. It may hold siblings such as `encoder` and `decoder`."""
+        if key is not None:
+            return [self.choose(key)]
+        options, families = self.weights[:_MOST_OPTIONS], defaultdict(list)
+        for each in filter(lambda each: each.steps, options):
+            families[each.steps[:-1]].append((key_text(each.steps[-1:]), each))
+        for above, family in families.items():
+            if family[1:]:
+                state = {join(at, k): v for at, x in family for k, v in x.state.items()}
+                meta = {join(at, k): v for at, x in family for k, v in (x.metadata or {}).items()}
+                options.append(Weights(above, state, meta or None, "siblings"))
+        return options
+
     def alternatives(self, chosen: Weights) -> list[Weights]:
         others = (each for each in self.weights if each is not chosen)
-        return [
-            each for each in others if chosen.preference.doubtful or not each.preference.doubtful
-        ]
+        return [each for each in others if chosen.is_doubtful or not each.is_doubtful]
 
-    def rest(self, *taken: Weights | Steps) -> dict[Any, Any]:
+    def rest(self, *weights: Weights, places: Iterable[Steps] = ()) -> dict[Any, Any]:
         """What the checkpoint holds besides the given weights and places."""
         # For each place, the keys to leave out of it, or None for all of it.
-        gone: dict[Steps, Collection[str] | None] = {}
-        for each in taken:
-            if isinstance(each, Weights):
-                gone[each.steps] = each.state if each.origin == "dict" else None
-            else:
-                gone[each] = None
+        gone: dict[Steps, Collection[str] | None] = dict.fromkeys(places)
+        gone |= {each.steps: None if each.is_model else each.state for each in weights}
         above = {steps[:length] for steps in gone for length in range(len(steps) + 1)}
 
         def pruned(node: Any, steps: Steps) -> dict[Any, Any]:
-            if (keys := gone.get(steps, ())) is None:
+            if (used := gone.get(steps, ())) is None or is_module(node):
                 return {}
-            left = {step: child for step, child in _branches(node).items() if step not in keys}
-            for step in [step for step in left if (*steps, step) in above]:
-                left[step] = pruned(left[step], (*steps, step))
-                if not left[step]:
-                    del left[step]
-            return left
+            left = {step: child for step, child in _branches(node).items() if step not in used}
+            inner = {k: pruned(v, (*steps, k)) for k, v in left.items() if (*steps, k) in above}
+            return {k: v for k, v in (left | inner).items() if k not in inner or v}
 
-        return {
-            **({} if is_module(self.raw.root) else pruned(self.raw.root, ())),
-            **self.raw.extras,
-        }
+        return {**pruned(self.raw.root, ()), **self.raw.extras}
 
     def _search(self, keep_wrappers: bool) -> list[Weights]:
         found: list[Weights] = []
         seen: dict[int, Weights | None] = {}
         pending: deque[tuple[Steps, Any]] = deque([((), self.raw.root)])
-        keys = 0
+        count = 0
         while pending:
             steps, node = pending.popleft()
             limits.check(len(steps), limits.NESTING, "levels of nesting")
@@ -207,8 +209,8 @@ class Candidates:
                     )
             if weights := seen[id(node)]:
                 found.append(dataclasses.replace(weights, steps=steps, keep_wrappers=keep_wrappers))
-                keys += len(weights.state)
-                limits.check(keys, limits.KEYS_IN_AN_INDEX, "keys")
+                count += len(weights.state)
+                limits.check(count, limits.KEYS_IN_AN_INDEX, "keys")
         return found
 
     def _weights_at(self, steps: Steps, node: Any) -> Weights | None:
@@ -230,11 +232,15 @@ class Candidates:
             state = dict(node)
         else:
             state = {key: value for key, value in node.items() if _is_entry(key, value)}
-            telling = (isinstance(v, Tensor) or leaf(k) == EXTRA_STATE for k, v in state.items())
+            telling = (
+                isinstance(v, Tensor) or keys.leaf(k) == EXTRA_STATE for k, v in state.items()
+            )
             if not any(telling):
                 return None
+        if (metadata := extras.get(METADATA)) is not None:
+            metadata = {k: v for k, v in items(metadata) if type(k) is str and isinstance(v, dict)}
         limits.check(max(map(len, state), default=0), limits.KEY_LENGTH, "characters in a key")
-        return Weights(steps, state, _checked(extras.get(METADATA)), mark=extras.get(MARK))
+        return Weights(steps, state, metadata, mark=extras.get(MARK))
 
     def _nothing_found(self) -> str:
         if self._sharded:
@@ -246,8 +252,8 @@ class Candidates:
         if self.optimizers:
             what = "only an optimizer's state"
         elif isinstance(root, Mapping):
-            keys = [key_text((key,)) for key in root]
-            what = f"no tensors under the keys {listed(keys)}" if keys else "an empty dict"
+            names = [key_text((key,)) for key in root]
+            what = f"no tensors under the keys {listed(names)}" if names else "an empty dict"
         elif is_scripted(root):
             what = "TorchScript without weights, as torch.jit.freeze leaves it"
         return (
@@ -265,25 +271,7 @@ def _is_optimizer(node: Mapping[Any, Any]) -> bool:
 
 
 def _is_entry(key: object, value: object) -> bool:
-    if not isinstance(key, str):
-        return False
-    if isinstance(value, Tensor) or leaf(key) == EXTRA_STATE:
-        return True
+    if not isinstance(key, str) or isinstance(value, Tensor) or keys.leaf(key) == EXTRA_STATE:
+        return isinstance(key, str)
     # Quantized modules keep tuples and dtypes among their weights.
     return "." in key and not isinstance(value, Mapping) and not is_module(value)
-
-
-def _checked(metadata: object) -> dict[str, Any] | None:
-    if not isinstance(metadata, Mapping):
-        return None
-    return {k: v for k, v in metadata.items() if isinstance(k, str) and isinstance(v, Mapping)}
-
-
-def together(parts: Sequence[Weights]) -> Weights:
-    """Siblings such as `encoder` and `decoder`, as the weights of a model that holds both."""
-    named = {key_text(part.steps[-1:]): part for part in parts}
-    state = {join(at, k): v for at, part in named.items() for k, v in part.state.items()}
-    metadata = {
-        join(at, path): v for at, part in named.items() for path, v in (part.metadata or {}).items()
-    }
-    return Weights(parts[0].steps[:-1], state, metadata or None)

@@ -1,13 +1,13 @@
 """The user's own edits to a checkpoint: `rename` and `transform`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torch import Tensor
 
 from pyhookext.checkpoints.errors import MismatchError
 from pyhookext.checkpoints.matching.candidates import Weights
 from pyhookext.checkpoints.matching.keys import ancestors, below
+from pyhookext.checkpoints.matching.pairing import Pairing
 from pyhookext.errors import InvalidTypeError, type_name
 from pyhookext.text import listed
 from pyhookext.wrappers import join
@@ -61,13 +61,13 @@ def unused(weights: Weights, rename: Rename, names: Mapping[str, str]) -> list[s
 
 
 def transformed(
-    state: Mapping[str, Any], names: Mapping[str, str], transform: Transform, dropped: list[str]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The new `state` and `names`. The parts of a split tensor have their names for keys."""
+    fit: Pairing, names: Mapping[str, str], transform: Transform, dropped: list[str]
+) -> Pairing:
+    """The parts of a split tensor have their names for keys."""
     new_state, new_names = {}, {}
     for key, name in names.items():
-        is_tensor = isinstance(state[key], Tensor)
-        result = transform(name, state[key]) if is_tensor else {name: state[key]}
+        is_tensor = isinstance(fit.state[key], Tensor)
+        result = transform(name, fit.state[key]) if is_tensor else {name: fit.state[key]}
         parts = result if isinstance(result, Mapping) else {} if result is None else {name: result}
         if not parts:
             dropped.append(key)
@@ -80,4 +80,4 @@ def transformed(
             if (label := key if len(parts) == 1 else part) in new_state:
                 raise MismatchError(f"Expected each key once, but transform gives {label!r} twice.")
             new_state[label], new_names[label] = value, part
-    return new_state, new_names
+    return Pairing(new_state, new_names, fit.target)

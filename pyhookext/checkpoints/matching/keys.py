@@ -1,7 +1,7 @@
 """Editing dotted keys, always by whole segments."""
 
 import re
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -76,13 +76,10 @@ def without_wrappers(keys: Collection[str], real: Collection[str] = ()) -> dict[
 def refuse_collisions(pairs: Mapping[str, str]) -> None:
     if len(set(pairs.values())) == len(pairs):
         return
-    sources: dict[str, list[str]] = {}
-    for source, name in pairs.items():
-        sources.setdefault(name, []).append(source)
-    clashes = [f"{listed(keys)} all become {name!r}" for name, keys in sources.items() if keys[1:]]
-    more = f"; and {len(clashes) - 4:,} more" if clashes[4:] else ""
+    names = [name for name, count in Counter(pairs.values()).most_common(4) if count > 1]
+    clashes = (f"{listed([k for k in pairs if pairs[k] == x])} all become {x!r}" for x in names)
     raise MismatchError(
-        f"Expected one key for each name, but {'; '.join(clashes[:4])}{more}. "
+        f"Expected one key for each name, but {'; '.join(clashes)}. "
         "Drop or rename all but one with load_checkpoint's rename=, in which None drops."
     )
 
@@ -95,29 +92,21 @@ def visible(path: str) -> str:
 def moved_modules(pairs: Mapping[str, str]) -> dict[str, str]:
     """Where each module went, given where its keys went."""
     moves: dict[str, str] = {}
-    guesses: list[tuple[str, str]] = []
-    starts = deque((visible(_owner(source)), _owner(target)) for source, target in pairs.items())
-    while starts:
-        old, new = starts.popleft()
-        while old not in moves:
-            moves[old] = new
+    # Above a renamed module the path is a guess, so what other keys show comes first.
+    guesses: dict[str, str] = {}
+    for key, name in pairs.items():
+        old, new, found = visible(_owner(key)), _owner(name), moves
+        while old not in found:
+            found[old] = new
             while leaf(old) != leaf(new) and leaf(new) in _SKIPPED:
                 new = parent(new)
             while leaf(old) != leaf(new) and leaf(old) in _SKIPPED:
-                old = parent(old)
-                moves.setdefault(old, new)
-            if not old or not new:
-                break
-            if leaf(old) != leaf(new):
-                # Above a renamed module this is a guess, so what other keys show comes first.
-                guesses.append((parent(old), parent(new)))
-                break
-            old, new = parent(old), parent(new)
-        if not starts:
-            taken = set(moves.values())
-            starts.extend(guess for guess in guesses if guess[1] not in taken)
-            guesses.clear()
-    return moves
+                found.setdefault(old := parent(old), new)
+            if old and new:
+                found = found if leaf(old) == leaf(new) else guesses
+                old, new = parent(old), parent(new)
+    taken = set(moves.values())
+    return {old: new for old, new in guesses.items() if new not in taken} | moves
 
 
 def _owner(key: str) -> str:

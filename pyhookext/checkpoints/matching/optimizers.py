@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from pyhookext.checkpoints.errors import ChoiceError, MismatchError
 from pyhookext.checkpoints.matching.candidates import Candidates, key_text
+from pyhookext.checkpoints.matching.keys import canonical
 from pyhookext.checkpoints.matching.pairing import shapes_agree
 from pyhookext.checkpoints.matching.plan import Plan
 from pyhookext.checkpoints.ranks import fsdp1
@@ -57,7 +58,7 @@ def fitted_state(
             f"{'; '.join(reasons[:3])}. Build the optimizer as it was when saved, or leave it out."
         )
     first = next(iter(fitting))
-    if len(fitting) > 1 and not (candidates.is_ours and first == "optimizer"):
+    if len(fitting) > 1 and not (plan.weights.is_ours and first == "optimizer"):
         raise MismatchError(
             f"Expected one optimizer's state to fit, but {listed(fitting)} do. "
             f"Choose one with optimizer_key={first!r}."
@@ -71,6 +72,7 @@ class _Fitter:
     def __init__(self, optimizer: Optimizer, plan: Plan) -> None:
         self._optimizer, self._plan, state = optimizer, plan, plan.target.state
         self._names = {id(tensor): key for key, tensor in state.items()}
+        self._by_form = {canonical(key): name for key, name in plan.pairs.items()}
         # For each group, its parameters under the ids that a state dict gives them.
         self._groups: list[dict[Any, Tensor]] = []
         if wrapper := fsdp1(plan.target.model):
@@ -85,57 +87,48 @@ class _Fitter:
         for place, key in enumerate(key for key in plan.pairing.names if key in plan.pairs):
             self._keys.setdefault(id(state[plan.pairs[key]]), (place, key))
 
-    def fit(
-        self, saved: Mapping[str, Any], noted: Mapping[str, str]
-    ) -> tuple[dict[str, Any], bool]:
+    def fit(self, saved: Any, noted: Mapping[str, str]) -> tuple[dict[str, Any], bool]:
         """The state dict, and whether it rests on the order of the parameters."""
         saved = saved if "param_groups" in saved else self._unflattened(saved)
         groups = saved["param_groups"]
-        sizes, live_sizes = [len(each["params"]) for each in groups], list(map(len, self._groups))
-        if sizes != live_sizes:
-            raise MismatchError(
-                f"has groups of {sizes} parameters where the optimizer has {live_sizes}"
-            )
-        entries = {_label(saved_id): entry for saved_id, entry in saved.get("state", {}).items()}
+        sizes, wanted = [len(each["params"]) for each in groups], list(map(len, self._groups))
+        if sizes != wanted:
+            raise MismatchError(f"has groups of {sizes} parameters; the optimizer has {wanted}")
+        own = saved.get("state", {})
+        entries = {_label(saved_id): entry for saved_id, entry in own.items()}
         state, settings, by_position = {}, [], False
-        for group, live, held in zip(
-            groups, self._optimizer.param_groups, self._groups, strict=True
-        ):
-            usual = _TELLING & set(self._optimizer.defaults)
-            if (_TELLING & set(group)) - set(live) or usual - set(group):
+        for index, (group, held) in enumerate(zip(groups, self._groups, strict=True)):
+            live, usual = self._optimizer.param_groups[index], set(self._optimizer.defaults)
+            if _TELLING & ((set(group) - set(live)) | (usual - set(group))):
                 raise MismatchError(f"is another kind of optimizer's, with {listed(group)}")
             labels = [_label(saved_id) for saved_id in group["params"]]
             names = group.get("param_names") or [noted.get(label, label) for label in labels]
-            named = {
-                self._parameter(name): label for name, label in zip(names, labels, strict=False)
-            }
+            named = dict(zip(map(self._parameter, names), labels, strict=False))
             named.pop(None, None)
             if not named.keys() <= set(map(id, held.values())):
                 raise MismatchError(f"has a group for other parameters: {listed(names, 3)}")
-            unnamed = [each for each in held.values() if id(each) not in named]
-            if any(entries.get(label) for label in labels) and unnamed:
+            unnamed = [id(each) for each in held.values() if id(each) not in named]
+            if unnamed and any(map(entries.get, labels)):
                 self._refuse_reordered(unnamed)
-                by_position = True
-            taken = set(named.values())
-            in_order = (label for label in labels if label not in taken)
+                by_position, taken = True, set(named.values())
+                named.update(zip(unnamed, (x for x in labels if x not in taken), strict=False))
             for number, parameter in held.items():
-                if (label := named.get(id(parameter)) or next(in_order, None)) in entries:
+                if (label := named.get(id(parameter), "")) in entries:
                     state[number] = self._checked(entries.pop(label), parameter, number)
-            own = {name: value for name, value in group.items() if name not in _KEPT_LIVE}
-            settings.append({**live, **own, "params": list(held)})
+            kept = {name: value for name, value in group.items() if name not in _KEPT_LIVE}
+            settings.append({**live, **kept, "params": list(held)})
         # Some optimizers keep state that belongs to no parameter.
-        state |= {
-            k: v for k, v in saved.get("state", {}).items() if type(k) is str and k in entries
-        }
+        state |= {key: value for key, value in own.items() if type(key) is str and key in entries}
         return {"state": state, "param_groups": settings}, by_position
 
     def _parameter(self, name: str) -> int | None:
-        key = self._plan.paired_key(name)
-        return None if key is None else id(self._plan.target.state[self._plan.pairs[key]])
+        """The id of the model's tensor for a saved name, which may have other wrappers."""
+        key = self._plan.pairs.get(name) or self._by_form.get(canonical(name))
+        return id(self._plan.target.state[key]) if key else None
 
-    def _refuse_reordered(self, parameters: list[Tensor]) -> None:
+    def _refuse_reordered(self, ids: list[int]) -> None:
         """Positions mean nothing if the model's layers have changed places since the save."""
-        known = [id(each) for each in parameters if id(each) in self._keys]
+        known = [each for each in ids if each in self._keys]
         places = {number: place for place, number in enumerate(self._names)}
         as_saved = sorted(known, key=self._keys.__getitem__)
         if as_saved != known and as_saved != sorted(known, key=places.__getitem__):
@@ -168,13 +161,13 @@ class _Fitter:
         settings = parts["param_groups"]
         if nested := parts["state"].keys() - settings.keys():
             raise MismatchError(f"is flattened from nested state, such as {listed(nested, 1)}")
+        if len(settings) != sum(map(len, self._groups)):
+            raise MismatchError(f"has {len(settings)} parameters, unlike the optimizer's groups")
         owners, groups = {self._parameter(name): name for name in settings}, []
         for held in self._groups:
             names = [owners[id(each)] for each in held.values() if id(each) in owners]
-            if len({repr(settings[name]) for name in names}) > 1:
-                raise MismatchError(
-                    f"has different settings within the group of {listed(names, 3)}"
-                )
+            if len({repr(settings[name]) for name in names}) != 1:
+                raise MismatchError(f"has {listed(names, 3) or 'these parameters'} in other groups")
             groups.append({**settings[names[0]], "params": names, "param_names": names})
         return {"state": parts["state"], "param_groups": groups}
 

@@ -10,18 +10,8 @@ import torch
 from torch import Tensor
 
 from pyhookext.checkpoints.errors import MismatchError
-from pyhookext.checkpoints.matching import editing, libraries
-from pyhookext.checkpoints.matching.candidates import Candidates, Key, Weights, together
-from pyhookext.checkpoints.matching.keys import (
-    ancestors,
-    below,
-    canonical,
-    leaf,
-    moved_metadata,
-    moved_modules,
-    parent,
-    visible,
-)
+from pyhookext.checkpoints.matching import editing, keys, libraries
+from pyhookext.checkpoints.matching.candidates import Candidates, Key, Weights
 from pyhookext.checkpoints.matching.pairing import Pairing, shapes_agree
 from pyhookext.checkpoints.matching.target import Target
 from pyhookext.checkpoints.placeholders import Placeholder, kind_of
@@ -30,35 +20,8 @@ from pyhookext.text import counted, listed
 from pyhookext.torch_internals.serialization import EXTRA_STATE, METADATA, counts_batches
 from pyhookext.wrappers import join
 
-_MOST_CANDIDATES = 16
 _FLAT_SHARD = re.compile(r"(?<![^.])_?flat_param(_\d+)?$")
 _ADAPTER = re.compile(r"(?<![^.])(lora[_.]|ia3_l|hada_w|lokr_w|prompt_embeddings)")
-
-
-def _best_fits(
-    candidates: Candidates, key: Key, target: Target, rename: editing.Rename
-) -> dict[Weights, Pairing]:
-    """The weights whose keys fit the model best, the likeliest first among them."""
-    options = candidates.weights[:_MOST_CANDIDATES] if key is None else [candidates.choose(key)]
-    families: dict[object, list[Weights]] = {}
-    for each in options:
-        if each.steps:
-            families.setdefault(each.steps[:-1], []).append(each)
-    combined = [together(family) for family in families.values() if family[1:]]
-    fits = {
-        each: Pairing(each.state, editing.renamed(each, rename), target.keys_for(each))
-        for each in options + combined
-    }
-    # Shapes come last, or a resized head would let another network take the model's place.
-    scores = {
-        each: (-len(fit.pairs), each in combined, each.preference) for each, fit in fits.items()
-    }
-    best = {each: fit for each, fit in fits.items() if scores[each] == min(scores.values())}
-    if len(best) > 1:
-        best = {
-            each: fit for each, fit in best.items() if fit.has_a_fitting_layer(fit.pairs)
-        } or best
-    return best
 
 
 class Plan:
@@ -72,20 +35,16 @@ class Plan:
         rename: editing.Rename,
         transform: editing.Transform | None = None,
     ) -> None:
-        self.target = target
-        best = _best_fits(candidates, key, target, rename)
-        self.weights, fit = next(iter(best.items()))
+        best = _best_fits(candidates.options(key), target, rename)
+        self.target, (self.weights, fit) = target, next(iter(best.items()))
         self.other_keys = [each.key for each in candidates.alternatives(self.weights)]
-        has_rivals = len(best) > 1 and len({frozenset(_tensors(x)) for x in best.values()}) > 1
         self.notes = editing.unused(self.weights, rename, fit.names)
         self.dropped = [key for key in fit.state if key not in fit.names]
         if transform is not None:
             names = fit.names if rename is not None else self.weights.names
-            fit = Pairing(
-                *editing.transformed(fit.state, names, transform, self.dropped), fit.target
-            )
+            fit = editing.transformed(fit, names, transform, self.dropped)
         self.pairing = fit = libraries.converted(fit, target.model, self.notes)
-        if has_rivals and fit.pairs:
+        if fit.pairs and len(best) > 1 and len(set(map(_tensors, best.values()))) > 1:
             raise MismatchError(
                 f"Expected one set of weights to fit, but {listed([each.key for each in best])} "
                 f"fit equally. Choose one with key={self.weights.key!r}."
@@ -95,14 +54,14 @@ class Plan:
         fit.refuse_ambiguity()
         self.pairs = {key: name for key, name in fit.pairs.items() if name in target.state}
         self.values = {name: fit.state[key] for key, name in self.pairs.items()}
+        self.misfits: dict[str, str] = {}
         self._tie()
+        self._compare()
         absent = [key for key in target.state if key not in self.values]
         self.optional = {key for key in absent if self._is_old_batch_counter(key)}
         ignored = libraries.ignorable(target, absent, self.unexpected)
         self.missing = [key for key in absent if key not in self.optional and key not in ignored]
         self.unexpected = [key for key in self.unexpected if key not in ignored]
-        self.misfits: dict[str, str] = {}
-        self._compare()
         self._take_notes(ignored)
 
     def state_dict(self, leftovers: Iterable[str]) -> "OrderedDict[str, Any]":
@@ -111,48 +70,38 @@ class Plan:
         for key in leftovers:
             state.setdefault(self.spelled(key), self.pairing.state[key])
         if self.weights.metadata is not None:
-            paths = ((path, self._metadata.get(visible(path))) for path in self.target.modules)
-            vars(state)[METADATA] = {path: dict(each) for path, each in paths if each is not None}
+            found = ((path, self._metadata.get(keys.visible(path))) for path in self.target.modules)
+            vars(state)[METADATA] = {path: dict(each) for path, each in found if each is not None}
         return state
 
     def spelled(self, key: str) -> str:
         """An unexpected key with the wrappers and prefix that its neighbours got."""
-        for path in ancestors(key):
+        for path in keys.ancestors(key):
             if path in self._moves:
-                return join(self._moves[path], below(key, path))
+                return join(self._moves[path], keys.below(key, path))
         name = self.pairing.names[key]
         return name if self.pairs else join(self.target.root, self.pairing.bare[name])
 
-    def paired_key(self, name: str) -> str | None:
-        """The checkpoint's key for a parameter's name, which may be spelled with other wrappers."""
-        return name if name in self.pairs else self._by_form.get(canonical(name))
-
-    @functools.cached_property
-    def _by_form(self) -> dict[str, str]:
-        return {canonical(key): key for key in self.pairs}
-
     @functools.cached_property
     def _moves(self) -> dict[str, str]:
-        return moved_modules(self.pairs)
+        return keys.moved_modules(self.pairs)
 
     @functools.cached_property
     def _metadata(self) -> dict[str, Any]:
-        metadata = self.weights.metadata
-        return moved_metadata(metadata, self._moves) if metadata else {}
+        return keys.moved_metadata(self.weights.metadata or {}, self._moves)
 
     def _is_old_batch_counter(self, key: str) -> bool:
-        if leaf(key) != "num_batches_tracked" or not counts_batches(self.target.owner(key)):
+        path, _, name = key.rpartition(".")
+        if name != "num_batches_tracked" or not counts_batches(self.target.owners.get(path)):
             return False
-        version = self._metadata.get(parent(key), {}).get("version")
+        version = self._metadata.get(path, {}).get("version")
         return not isinstance(version, int) or version < 2
 
     def advice(self, missing: Sequence[str]) -> str:
         """`strict=False` is advised only where the user means the keys to be missing."""
         if self.misfits:
-            first = next(iter(self.misfits))
-            return (
-                f"Adapt a tensor with transform=, or leave it out with rename={{{first!r}: None}}."
-            )
+            drop = {next(iter(self.misfits)): None}
+            return f"Adapt a tensor with transform=, or leave it out with rename={drop}."
         if not self.pairs:
             return "Check that it is this model's checkpoint, or pass rename={'old': 'new'}."
         if not missing:
@@ -183,22 +132,18 @@ class Plan:
     def _tie(self) -> None:
         """A tied weight that the file has once counts for all its names."""
         for group in ties(self.target.state):
-            given = [key for key in group if key in self.values]
-            if not given:
-                continue
-            last = self.values[given[-1]]
-            if any(_differ(self.values[key], last) for key in given):
-                self.notes.append(
-                    f"{listed(given)} are tied in the model but differ in the checkpoint; "
-                    "the last one wins."
-                )
-            self.values.update({key: last for key in group if key not in given})
+            if given := [key for key in group if key in self.values]:
+                last = self.values[given[-1]]
+                self.values.update({key: last for key in group if key not in given})
+                if any(_differ(self.values[key], last) for key in given):
+                    tied = f"{listed(given)} are tied in the model"
+                    self.notes.append(f"{tied} but differ in the checkpoint; the last one wins.")
 
     def _compare(self) -> None:
         casts: Counter[tuple[torch.dtype, torch.dtype]] = Counter()
         for key, value in self.values.items():
             wanted = self.target.state[key]
-            if not isinstance(wanted, Tensor) or leaf(key) == EXTRA_STATE:
+            if not isinstance(wanted, Tensor) or keys.leaf(key) == EXTRA_STATE:
                 if isinstance(value, Placeholder):
                     self.misfits[key] = f"{kind_of(value)}, which only its own code can rebuild"
             elif text := _misfit(value, wanted):
@@ -218,16 +163,29 @@ class Plan:
             self.notes.append(f"Ignored, as the model asks: {listed(list(ignored), 3)}.")
         if self.optional:
             self.notes.append("The checkpoint has no num_batches_tracked, as old ones do not.")
-        if self.weights.origin != "dict" and any(leaf(key) == EXTRA_STATE for key in self.missing):
-            self.notes.append(
-                f"{EXTRA_STATE} cannot be recovered from a whole pickled model, since only the "
-                "model's own code can compute it. Save its state_dict() instead."
-            )
+        if self.weights.is_model and any(EXTRA_STATE in key for key in self.missing):
+            self.notes.append(f"{EXTRA_STATE} cannot be recovered from a whole pickled model.")
 
 
-def _tensors(fit: Pairing) -> Iterable[tuple[str, object]]:
+def _best_fits(
+    options: list[Weights], target: Target, rename: editing.Rename
+) -> dict[Weights, Pairing]:
+    """Shapes come last, or a resized head would let another network take the model's place."""
+    fits, scores = {}, {}
+    for each in options:
+        is_script = each.origin == "torchscript"
+        wanted = target.with_plain_tensors(each.state) if is_script else target.state
+        fits[each] = Pairing(each.state, editing.renamed(each, rename), wanted)
+        scores[each] = -len(fits[each].pairs), each.origin == "siblings", each.preference
+    best = {each: fit for each, fit in fits.items() if scores[each] == min(scores.values())}
+    return {
+        k: x for k, x in best.items() if len(best) == 1 or x.has_a_fitting_layer(x.pairs)
+    } or best
+
+
+def _tensors(fit: Pairing) -> frozenset[object]:
     """Equal for one state dict that a file holds under two keys."""
-    return ((fit.pairs.get(key, key), identity(fit.state[key])) for key in fit.pairs or fit.names)
+    return frozenset((fit.pairs.get(k, k), identity(fit.state[k])) for k in fit.pairs or fit.names)
 
 
 def _differ(a: Any, b: Any) -> bool:

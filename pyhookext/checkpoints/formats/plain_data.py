@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-import sys
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -12,12 +11,17 @@ from torch import Tensor
 
 from pyhookext.checkpoints import limits
 from pyhookext.checkpoints.formats import tensors
-from pyhookext.checkpoints.formats.destination import Destination
+from pyhookext.checkpoints.formats.destination import Destination, bytes_tensor
 from pyhookext.checkpoints.placeholders import Placeholder, attributes
 from pyhookext.devices.containers import Copier
 from pyhookext.torch_internals.serialization import MODULES
 
-_NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+_NUMPY_DTYPES = {"b1": torch.bool} | {
+    f"{kind[0]}{size}": getattr(torch, f"{kind}{8 * size}")
+    for kind in ("float", "int", "uint", "complex")
+    for size in (1, 2, 4, 8, 16)
+    if hasattr(torch, f"{kind}{8 * size}")
+}
 _NUMPY_FUNCTION = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(\w+)")
 # The tensor classes of torch before 0.4, which pickled themselves like any object.
 _OLD_TENSOR = re.compile(r"torch\.(?:cuda\.)?[A-Z][a-z]+Tensor")
@@ -31,7 +35,7 @@ class Simplifier(Copier):
         self._most_bytes, self._bytes = limits.expanded_bytes(file_size), 0
 
     def convert(self, value: Any) -> Any:
-        if isinstance(value, Tensor | str | int | float):
+        if isinstance(value, Tensor) or not value:
             return value
         if isinstance(value, tensors.Storage):
             return tensors.strided(value, 0, (value.data.nbytes() // value.dtype.itemsize,), (1,))
@@ -40,11 +44,15 @@ class Simplifier(Copier):
         if isinstance(value, dict) and Placeholder in map(type, value):
             for key in list(value):
                 value[self._key(key)] = value.pop(key)
-        if not isinstance(value, Placeholder) or MODULES in attributes(value):
+        if not isinstance(value, Placeholder):
             return super().convert(value)
+        is_module = MODULES in attributes(value)
         # A subclass of dict or list, such as Lightning's AttributeDict, becomes a plain one.
-        held = value.entries or value.members
-        return self(held) if held else self._simplified(super().convert(value))
+        if (value.entries or value.members) and not is_module:
+            return self(value.entries or value.members)
+        self._done[id(value)] = value, value
+        value.arguments, value.state = self(value.arguments), self(value.state)
+        return value if is_module else self._simplified(value)
 
     def _key(self, key: Any) -> Any:
         return new if isinstance(new := self(key), str | int | float | bytes | Tensor) else key
@@ -86,30 +94,17 @@ class Simplifier(Copier):
         self._bytes += len(data)
         limits.check(self._bytes, self._most_bytes, "bytes of arrays")
         data = data.encode("latin1") if isinstance(data, str) else b"" + data
-        big_endian = kind.state[1] == ">"
+        byteorder = "big" if kind.state[1] == ">" else "little"
         if function == "scalar" and code[0] in "US":
-            return data if code[0] == "S" else data.decode(f"utf-32-{'be' if big_endian else 'le'}")
-        dtype = _torch_dtype(code)
-        if dtype is None:
+            return data if code[0] == "S" else data.decode(f"utf-32-{byteorder[0]}e")
+        if (dtype := _NUMPY_DTYPES.get(code)) is None:
             return value
         tensors.check_shape(shape)
         if math.prod(shape) * dtype.itemsize != len(data):
             raise ValueError(f"an array of shape {shape} has {len(data):,} bytes")
-        array = torch.empty(0, dtype=dtype, device="cpu")
-        if data:
-            array = torch.frombuffer(bytearray(data), dtype=dtype).clone()
-            if big_endian != (sys.byteorder == "big"):
-                array.untyped_storage().byteswap(dtype)
+        array = bytes_tensor(bytearray(data), dtype, byteorder).view(dtype)
         if function == "scalar":
             return array.item()
         if fortran:
             array = array.view(shape[::-1]).permute(*reversed(range(len(shape)))).contiguous()
-        return self._destination.tensor(array.view(shape), borrowed=False)
-
-
-def _torch_dtype(code: str) -> torch.dtype | None:
-    if code == "b1":
-        return torch.bool
-    if code[0] not in _NUMPY_KINDS or not code[1:].isdecimal():
-        return None
-    return vars(torch).get(f"{_NUMPY_KINDS[code[0]]}{8 * int(code[1:])}")
+        return self._destination.tensor(array.view(shape))
