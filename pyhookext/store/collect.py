@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from pyhookext.arguments import float_dtype, whole_number
+from pyhookext.checkpoints.formats.safetensors_files import DTYPES
 from pyhookext.errors import InvalidTypeError, InvalidValueError, notify
 from pyhookext.hooks.selection import Layers, select
 from pyhookext.hooks.sites import parse_at
@@ -22,7 +23,6 @@ from pyhookext.store.manifest import Manifest, Place, Recipe, dtype_name
 from pyhookext.store.passes import Runner
 from pyhookext.store.reading import Store, store_of
 from pyhookext.store.resuming import catch_up
-from pyhookext.store.shards import DTYPES
 from pyhookext.store.splitting import Splitter
 from pyhookext.store.writing import write_rest
 from pyhookext.wrappers import named_layers

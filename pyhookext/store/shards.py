@@ -11,23 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyhookext.checkpoints.formats.safetensors_files import write_safetensors
+from pyhookext.checkpoints.formats.safetensors_files import DTYPES, write_safetensors
 from pyhookext.files import MissingFileError, file_errors, replacing
 from pyhookext.store.fingerprints import as_bytes, host_bytes, short_digest
 from pyhookext.store.manifest import DamagedError, Shard, Stream
 
 _REPAIR = "run the same collect call again, which makes that shard anew."
-# By their names in a file's header.
-DTYPES = {
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"F8_{x.upper()}": getattr(torch, f"float8_{x}") for x in ("e5m2", "e4m3fnuz", "e5m2fnuz")},
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "BF16": torch.bfloat16,
-    "BOOL": torch.bool,
-}
 
 
 class IndexedRows(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pyhookext.errors import Notice
+from pyhookext.errors import Notice, UnsupportedError
 
 
 def private(name: str, stand_in: Callable[..., Any], cost: str | None) -> Callable[..., Any]:
@@ -25,15 +25,25 @@ def private(name: str, stand_in: Callable[..., Any], cost: str | None) -> Callab
     return function
 
 
+def required(name: str, cost: str) -> Any:
+    """What is called `"module:attribute"`, for a feature that cannot do without it."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        raise UnsupportedError(_lacking(name.replace(":", "."), cost)) from None
+
+
 _announced: set[str] = set()
 
 
 def announce_missing(name: str, cost: str) -> None:
     if name not in _announced:
         _announced.add(name)
-        warnings.warn(
-            f"torch {torch.__version__} lacks something that pyhookext uses ({name}), so {cost}. "
-            "Upgrade pyhookext, or use an earlier torch.",
-            Notice,
-            stacklevel=2,
-        )
+        warnings.warn(_lacking(name, cost), Notice, stacklevel=2)
+
+
+def _lacking(name: str, cost: str) -> str:
+    return (
+        f"torch {torch.__version__} lacks something that pyhookext uses ({name}), so {cost}. "
+        "Upgrade pyhookext, or use an earlier torch."
+    )

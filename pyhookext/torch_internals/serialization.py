@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyhookext.torch_internals.lookup import announce_missing, required
+
 # The attribute of a state dict that holds each module's version.
 METADATA = "_metadata"
 # What `load_state_dict(assign=True)` leaves behind in that.
@@ -34,16 +36,22 @@ def tensor_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor
 
 def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """What `Module.to` does, which would cast complex tensors to a real dtype."""
+    required("torch.nn:Module._apply", "a module cannot be moved")
     model._apply(convert)
 
 
 def adapts_on_load(module: nn.Module) -> bool:
     """Whether a load hook or an override may accept other keys or shapes than the module saves."""
-    hooks = (
-        *module._load_state_dict_pre_hooks.values(),
-        *module._load_state_dict_post_hooks.values(),
-    )
-    for function in (type(module)._load_from_state_dict, *hooks):
+    try:
+        functions = (
+            type(module)._load_from_state_dict,
+            *module._load_state_dict_pre_hooks.values(),
+            *module._load_state_dict_post_hooks.values(),
+        )
+    except AttributeError as error:
+        announce_missing(f"Module.{error.name}", "a load may copy the model, so as to be undone")
+        return True
+    for function in functions:
         home = getattr(getattr(function, "hook", function), "__module__", None) or ""
         if home.startswith(_ADAPTING) or not home.startswith(("torch.", "pyhookext.")):
             return True
@@ -52,13 +60,16 @@ def adapts_on_load(module: nn.Module) -> bool:
 
 def counts_batches(module: object) -> bool:
     """Whether the module does without `num_batches_tracked` in files from before its version 2."""
-    return isinstance(module, nn.modules.batchnorm._NormBase)
+    public = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+    return isinstance(module, getattr(nn.modules.batchnorm, "_NormBase", public))
 
 
 def rebuild_quantized(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> Any:
     """`layout` is the offset, the shape, the strides and the scheme with its scales."""
-    typed = torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-    return torch._utils._rebuild_qtensor(*(typed, *layout, False, {}))
+    cost = "quantized tensors cannot be read"
+    typed = required("torch.storage:TypedStorage", cost)
+    data = typed(wrap_storage=storage, dtype=dtype, _internal=True)
+    return required("torch._utils:_rebuild_qtensor", cost)(data, *layout, False, {})
 
 
 def is_dtensor(value: object) -> bool:

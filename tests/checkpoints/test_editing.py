@@ -71,6 +71,16 @@ def test_transform_transposes_splits_and_drops():
     assert "Dropped by rename or transform: 'module.attn.mask'" in str(report)
 
 
+def test_shapes_that_fit_when_transposed_warn_of_square_weights():
+    model = net(up=nn.Linear(2, 3), mix=nn.Linear(3, 3))
+    state = {key: tensor.t() for key, tensor in model.state_dict().items()}
+    warning = r"Square weights, such as 'mix.weight', would pass unnoticed.*transform=.*hx.compare"
+    assert_refused(model, state, warning)
+    conv = nn.Conv2d(2, 5, 3, bias=False)
+    assert_refused(conv, {"weight": torch.ones(3, 3, 2, 5)}, "only when transposed. Square")
+    assert "transposed" not in assert_refused(conv, {"weight": torch.ones(4, 2, 3, 3)}, "shape")
+
+
 def test_transform_does_not_choose_among_equals():
     state = {name: {"old.w": torch.randn(1, 1)} for name in ("student", "teacher")}
     model = nn.Linear(1, 1, bias=False)

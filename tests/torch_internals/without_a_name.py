@@ -29,6 +29,11 @@ EAGER = {
     "torch._C:_dynamo.eval_frame._FrameExecStrategy": None,
     "torch._dynamo:reset_code_caches": "may ignore them",
     "torch._higher_order_ops.effects:_EffectType": None,
+    # What these cost is in test_missing_serialization_names.py.
+    "torch._utils:_rebuild_qtensor": None,
+    "torch.nn:Module._apply": None,
+    "torch.nn:Module._load_from_state_dict": None,
+    "torch.nn.modules.batchnorm:_NormBase": None,
 }
 COMPILED = {
     "torch._C:_dynamo.eval_frame._FrameAction": "compiled code are not observed",

@@ -24,7 +24,8 @@ from pyhookext.checkpoints.formats.mapped_files import MappedFile
 from pyhookext.errors import InvalidValueError
 from pyhookext.torch_internals.serialization import METADATA
 
-_DTYPES = {
+# By their names in a file's header.
+DTYPES = {
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -70,15 +71,15 @@ def read_safetensors(data: MappedFile, path: Path | None, to: Destination) -> Ra
 def _mapped(file: Any, name: str, wants_data: bool) -> Tensor:
     """A view of the mapped file. Making one reads its first page, which an outline need not."""
     outline = None if wants_data else file.get_slice(name)
-    if outline is not None and outline.get_dtype() in _DTYPES:
-        return torch.empty(outline.get_shape(), dtype=_DTYPES[outline.get_dtype()], device="meta")
+    if outline is not None and outline.get_dtype() in DTYPES:
+        return torch.empty(outline.get_shape(), dtype=DTYPES[outline.get_dtype()], device="meta")
     return cast(Tensor, file.get_tensor(name))
 
 
 def _copied(dtype: str, shape: list[int], data: bytearray) -> Tensor:
-    if dtype not in _DTYPES:
+    if dtype not in DTYPES:
         raise FormatError(f"It has {dtype} tensors, which open only from a file at a UTF-8 path.")
-    return bytes_tensor(data, _DTYPES[dtype]).view(_DTYPES[dtype]).view(shape)
+    return bytes_tensor(data, DTYPES[dtype]).view(DTYPES[dtype]).view(shape)
 
 
 def write_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], path: Path) -> None:

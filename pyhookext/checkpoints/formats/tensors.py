@@ -76,8 +76,9 @@ def strided(
     if storage is None:
         # An empty tensor of torch before 0.4.
         return torch.empty(0, device="cpu")
-    if not isinstance(storage, Storage) or (dtype := dtype or storage.dtype) in _QUANTIZED_BITS:
+    if not isinstance(storage, Storage) or (dtype or storage.dtype) in _QUANTIZED_BITS:
         raise ValueError("a tensor has no storage, or no scale")
+    dtype = dtype or storage.dtype
     _check_layout(storage, dtype, offset, shape, strides)
     tensor = over(storage.data, dtype, offset, tuple(shape), tuple(strides))
     if flags and flags.get("conj"):
@@ -127,7 +128,7 @@ def _first(data: Any, *_: Any) -> Any:
 # Gradients and backward hooks are left behind: what comes back is data.
 BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": lambda *parts: strided(*parts[:4]),
-    "torch._utils._rebuild_tensor_v2": lambda *parts: strided(*parts[:4], None, *parts[6:7]),
+    "torch._utils._rebuild_tensor_v2": lambda *parts: strided(*(*parts[:4], None, *parts[6:7])),
     "torch._utils._rebuild_tensor_v3": lambda *parts: strided(*parts[:4], *parts[6:]),
     "torch._utils._rebuild_qtensor": _quantized,
     "torch._utils._rebuild_sparse_tensor": _sparse,

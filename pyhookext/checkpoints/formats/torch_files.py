@@ -158,7 +158,7 @@ def read_tar(file: MappedFile, destination: Destination) -> RawCheckpoint:
     for key, tag, kind in records("storages"):
         (count,) = file.unpack("<q")
         data = file.view(count * tensors.storage_dtype(kind).itemsize)
-        objects[int(key)] = storages.get(key, kind, tag, count, partial(memoryview, data))
+        objects[int(key)] = storages.get(key, kind, tag, count, partial(data.cast, "B"))
     for key, whole, offset, count in unpickle(file):
         objects[int(key)] = objects[int(whole)].part(offset, count)
     for key, storage, _ in records("tensors"):

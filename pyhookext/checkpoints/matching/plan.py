@@ -99,6 +99,14 @@ class Plan:
 
     def advice(self, missing: Sequence[str]) -> str:
         """`strict=False` is advised only where the user means the keys to be missing."""
+        if any(_is_transposed(self.values[key], self.target.state[key]) for key in self.misfits):
+            square = [key for key, value in self.values.items() if _is_square(value)]
+            example = f", such as {listed(square, 2)}," if square else ""
+            return (
+                f"Some shapes fit only when transposed. Square weights{example} would pass "
+                "unnoticed the wrong way round, so transpose by key, not by shape, with "
+                "transform=. Then check the model against the original with hx.compare."
+            )
         if self.misfits:
             drop = {next(iter(self.misfits)): None}
             return f"Adapt a tensor with transform=, or leave it out with rename={drop}."
@@ -192,6 +200,17 @@ def _differ(a: Any, b: Any) -> bool:
     if identity(a) == identity(b) or not (is_plain(a) and is_plain(b)):
         return False
     return (a.dtype, a.device) == (b.dtype, b.device) and not torch.equal(a, b)
+
+
+def _is_transposed(value: object, wanted: Tensor) -> bool:
+    """In any order of dimensions, since other frameworks also lay out convolutions otherwise."""
+    if not isinstance(value, Tensor) or shapes_agree(value, wanted):
+        return False
+    return sorted(value.shape) == sorted(wanted.shape)
+
+
+def _is_square(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 2 and value.size(0) == value.size(1) > 1
 
 
 def _misfit(value: object, wanted: Tensor) -> str | None:
