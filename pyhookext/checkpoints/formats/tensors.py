@@ -86,6 +86,10 @@ def strided(
     return -tensor if flags and flags.get("neg") else tensor
 
 
+def _with_flags(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Tensor:
+    return strided(storage, offset, shape, strides, None, *rest[2:3])
+
+
 def _quantized(
     storage: Storage, offset: int, shape: Any, strides: Any, scheme: Any, *_: Any
 ) -> Any:
@@ -128,7 +132,7 @@ def _first(data: Any, *_: Any) -> Any:
 # Gradients and backward hooks are left behind: what comes back is data.
 BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": lambda *parts: strided(*parts[:4]),
-    "torch._utils._rebuild_tensor_v2": lambda *parts: strided(*(*parts[:4], None, *parts[6:7])),
+    "torch._utils._rebuild_tensor_v2": _with_flags,
     "torch._utils._rebuild_tensor_v3": lambda *parts: strided(*parts[:4], *parts[6:]),
     "torch._utils._rebuild_qtensor": _quantized,
     "torch._utils._rebuild_sparse_tensor": _sparse,

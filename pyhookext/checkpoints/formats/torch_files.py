@@ -4,7 +4,6 @@ import itertools
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from torch import UntypedStorage
@@ -158,7 +157,7 @@ def read_tar(file: MappedFile, destination: Destination) -> RawCheckpoint:
     for key, tag, kind in records("storages"):
         (count,) = file.unpack("<q")
         data = file.view(count * tensors.storage_dtype(kind).itemsize)
-        objects[int(key)] = storages.get(key, kind, tag, count, partial(data.cast, "B"))
+        objects[int(key)] = storages.get(key, kind, tag, count, lambda: data)  # noqa: B023
     for key, whole, offset, count in unpickle(file):
         objects[int(key)] = objects[int(whole)].part(offset, count)
     for key, storage, _ in records("tensors"):
