@@ -90,6 +90,8 @@ class Monitor(Observer, StatsMapping):
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
         """What a resumed run needs. With `all_ranks`, every process must call it."""
+        if self._stepper.log:
+            self._stepper.log.end_window()
         return saved_state.encode(self._record(all_ranks), 0 if all_ranks else rank_and_count()[0])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -7,7 +7,6 @@ of ranks.
 import io
 import zlib
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,9 +14,8 @@ import torch.distributed as dist
 from pyhookext.hooks.sites import Sites
 from pyhookext.ranks import collective_device, rank_and_count
 from pyhookext.record import codec
-from pyhookext.record.merge import merge
+from pyhookext.record.merge import merge, without_copies
 from pyhookext.record.record import Record, SiteInfo
-from pyhookext.record.rows import integers
 
 
 def merge_ranks(own: Record) -> Record:
@@ -28,7 +26,7 @@ def merge_ranks(own: Record) -> Record:
         shares[zlib.crc32(ascii(site).encode()) % count].append(place)
     bare = replace(own, events=(), chosen=Sites.from_dicts({"ats": own.chosen.ats}))
     received = map(_unpack, _exchange([_pack(bare.select(share)) for share in shares]))
-    mine = replace(merge(*_without_copies(list(received))), chosen=own.chosen, events=own.events)
+    mine = replace(merge(*without_copies(list(received))), chosen=own.chosen, events=own.events)
     everyone = merge(*map(_unpack, _exchange([_pack(mine)] * count)))
     return replace(everyone, run=everyone.run._replace(ranks=count))
 
@@ -50,25 +48,6 @@ def with_tensor_parallel_parts(record: Record, leader: int | None) -> Record:
         return info._replace(remarks=info.remarks | {"ranks_unsure"})
 
     return replace(record, sites=tuple(marked(x) if x.part is None else x for x in record.sites))
-
-
-def _without_copies(by_rank: list[Record]) -> list[Record]:
-    """Each part of a tensor counts once, from the first rank that holds it."""
-    first: dict[Any, int] = {}
-    shards: dict[Any, set[tuple[int, ...]]] = {}
-    for rank, record in enumerate(by_rank):
-        for info in (each for each in record.sites if each.part is not None):
-            first.setdefault((info.site, info.part), rank)
-            if info.part and info.part[0] < 0:
-                shards.setdefault((info.site, info.part[0]), set()).add(info.part)
-    # A plain shard does not say which channels it has.
-    split = {site for (site, _), parts in shards.items() if len(parts) > 1}
-    kept = []
-    for rank, record in enumerate(by_rank):
-        infos = enumerate(record.sites)
-        own = record.select(n for n, x in infos if first.get((x.site, x.part), rank) == rank)
-        kept.append(own.without_channels(integers([x in split for x in own.index]).bool()))
-    return kept
 
 
 def _pack(record: Record) -> bytes:

@@ -76,7 +76,7 @@ class Reader(StatsReadings):
         training = replace(training, events=tuple(recorder.events))
         if not without_gradients.sites:
             return training
-        return merge(training, _apart_from(training, without_gradients, recorder.settings.history))
+        return merge(training, apart_from(training, without_gradients, recorder.settings.history))
 
     def blank(self, whole: bool = True) -> Record:
         """A record of nothing. Unless it is `whole`, it does not list what was chosen."""
@@ -168,7 +168,7 @@ def _fetch(
         states, lengths, entries, *rest = (next(hosts) for _ in on_devices[table])
         history = SiteRows(lengths, entries[:, 0], moments.as_float64(entries[:, 1:], table.real))
         blocks = iter(moments.as_float64(each, table.real) for each in rest[3:])
-        channels = [next(blocks) if _has_channels(x) and not running_step else None for x in sites]
+        channels = [next(blocks) if has_channels(x) and not running_step else None for x in sites]
         record = replace(
             _of_states(blank, table, sites, states, running_step),
             history=history,
@@ -187,7 +187,7 @@ def _columns(table: SiteTable, sites: Sequence[RecordedSite], running_step: bool
         states = table.states()[_indices(sites)]
         history = table.history(buffers, states[:, site_state.ENTRIES] * (not running_step))
         bins = SiteRows.joined(list(_occupied([each.state.counters for each in buffers], states)))
-        channels = [x.buffers.channels for x in sites if _has_channels(x) and not running_step]
+        channels = [x.buffers.channels for x in sites if has_channels(x) and not running_step]
         copies = [each.clone() for each in channels if each is not None]
     return [states, *history, bins.lengths, bins.keys, bins.values, *copies]
 
@@ -216,8 +216,11 @@ def _of_states(
     return replace(record, totals=totals, onsets=onsets)
 
 
-def _apart_from(training: Record, other: Record, history: int) -> Record:
-    """`other` without the history of the steps in which the same site was trained."""
+def apart_from(training: Record, other: Record, history: int = -1) -> Record:
+    """`other` without the history of the steps in which the same site was trained.
+
+    `history` is the most steps that `training` can hold, if there is such a limit.
+    """
     places = integers([training.index.get(site, -1) for site in other.index])[other.history.sites]
     steps, trained = other.history.keys, training.history
     if not len(trained.keys):
@@ -243,13 +246,13 @@ def _indices(sites: Sequence[RecordedSite]) -> list[int]:
     return [each.buffers.index for each in sites]
 
 
-def _has_channels(recorded: RecordedSite) -> bool:
+def has_channels(recorded: RecordedSite) -> bool:
     """Channels that miss some of the site's tensors are not shown."""
     return recorded.buffers.channels is not None and "no_channels" not in recorded.remarks
 
 
 def _fitting(recorded: RecordedSite, state: State) -> State:
-    return state if _has_channels(recorded) else replace(state, channels=None)
+    return state if has_channels(recorded) else replace(state, channels=None)
 
 
 def _holds_any(states: Tensor) -> Tensor:

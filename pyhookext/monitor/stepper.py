@@ -16,6 +16,7 @@ from pyhookext.monitor.optimizer_hooks import follow_optimizer, follow_scaler
 from pyhookext.monitor.parameter_sites import ParameterSites
 from pyhookext.monitor.reader import Reader, StepReader
 from pyhookext.monitor.recorder import Recorder
+from pyhookext.monitor.step_log import StepLog
 from pyhookext.reports.sinks import Send
 
 
@@ -35,12 +36,13 @@ class Stepper:
         attachment: Attachment | None = None,
         send: Send | None = None,
     ) -> None:
-        # A copied model has neither the optimizer nor the sink of the original.
+        # A copied model has neither the optimizer, the sink nor the log of the original.
         self._copied = recorder, reader, parameters, policy, guard, model_sink, attachment
         self._recorder, self._parameters, self._attachment = recorder, parameters, attachment
         self._policy, self._guard, self._model_sink = policy, guard, model_sink
         self._send, self._step_reader = send, StepReader(recorder, reader)
         self._rates = LearningRates(recorder)
+        self.log: StepLog | None = None
         self._undo: list[Callable[[], None]] = []
         self._automatic = self._warned = self._closed = False
         self._step_at_last_scaling = 0
@@ -64,11 +66,17 @@ class Stepper:
         self._parameters.cancel_update()
         if self._model_sink:
             self._model_sink.backward_end.close()
+        if self.log:
+            self.log.close()
 
     def reset(self) -> None:
         self._step_reader.reset()
+        if self.log:
+            self.log.before_reset()
 
     def resume_at(self, step: int) -> None:
+        if self.log:
+            self.log.resume_at(step)
         self._recorder.set_step(step)
         self._step_at_last_scaling = step
         self._parameters.cancel_update()
@@ -135,6 +143,8 @@ class Stepper:
     def _end_step(self) -> None:
         if self._send and not (self._recorder.paused or self._closed or self._capturing()):
             self._send(self._recorder.step, self._step_reader.read())
+        if self.log and not self._capturing():
+            self.log.take_step(recorded=not self._recorder.paused)
         self._recorder.end_step()
         self._begin_step()
 
@@ -155,6 +165,6 @@ class Stepper:
     def _capturing(self) -> bool:
         capturing = any(is_capturing(device) for device, _ in self._recorder.tables)
         if capturing:
-            message = "to= and on_nonfinite= cannot act inside a CUDA graph. Step outside it."
+            message = "to=, log= and on_nonfinite= cannot act inside a CUDA graph. Step outside it."
             warnings.warn(message, Notice, stacklevel=2)
         return capturing

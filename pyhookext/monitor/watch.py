@@ -24,6 +24,7 @@ from pyhookext.monitor.parameter_sites import ParameterSites
 from pyhookext.monitor.parameters import PARAMETER_ATS, Parameters
 from pyhookext.monitor.reader import Reader
 from pyhookext.monitor.recorder import SPARE_ROWS, Recorder, Settings
+from pyhookext.monitor.step_log import StepLog, checked_folder
 from pyhookext.monitor.stepper import Stepper
 from pyhookext.reports.sinks import sender_for
 from pyhookext.wrappers import named_layers
@@ -47,6 +48,7 @@ def watch(
     optimizer: torch.optim.Optimizer | None = None,
     scaler: torch.amp.GradScaler | None = None,
     to: Any = None,
+    log: str | os.PathLike[str] | None = None,
     on_nonfinite: Literal["record", "warn", "raise"] = "record",
 ) -> Monitor:
     """Keep running statistics of a model's layers, on their own devices.
@@ -59,7 +61,7 @@ def watch(
     `layers=None` watches every layer. One step in `every` is recorded, one of those in
     `histogram_every` also fills the histograms, and the last `history` are kept. `scaler` takes a
     GradScaler's scale out of the gradients. `to` is a TensorBoard writer, a W&B run or a function,
-    and gets each recorded step.
+    and gets each recorded step. `log` is a folder that gets the whole run, for `hx.open_run`.
     """
     ats, named = parse_at(at, LAYER_ATS + PARAMETER_ATS), dict(named_layers(model))
     # It is read twice.
@@ -75,6 +77,7 @@ def watch(
         )
     )
     policy, send = _policy("on_nonfinite", on_nonfinite), sender_for(to)
+    folder = checked_folder(log)
     optimizer, recorder.scaler = _optimizer(optimizer), _scaler(scaler)
 
     reader, everything = Reader(recorder), Parameters(model, copied=policy != "record")
@@ -98,6 +101,8 @@ def watch(
             on_failure.callback(each.close)
         steps = Stepper(recorder, reader, parameter_sites, policy, guard, sink, attachment, send)
         on_failure.callback(steps.close)
+        if folder:
+            steps.log = StepLog(steps, folder, recorder, reader, everything)
         steps.follow(optimizer)
         on_failure.pop_all()
     return Monitor((attachment, of_model, *sink.of_blocks), recorder, reader, steps, everything)

@@ -18,9 +18,10 @@ from pyhookext.hooks.sites import Sites
 from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.binning import Binning, Bins, LogBins
 from pyhookext.record.record import REMARKS, Record, RunEvent, RunInfo, SiteInfo
-from pyhookext.record.rows import SiteRows
+from pyhookext.record.rows import SiteRows, places_before
 
 VERSION = 1
+TABLES = ("history", "histograms", "channels")
 _INTEGERS = (torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
@@ -39,7 +40,7 @@ def encode(record: Record) -> dict[str, Tensor]:
     }
     text = bytearray(json.dumps(header, separators=(",", ":")), "ascii")
     columns = {"onsets": record.onsets, **_split("totals", record.totals)}
-    for name in ("history", "histograms", "channels"):
+    for name in TABLES:
         rows: SiteRows = getattr(record, name)
         columns |= {f"{name}.lengths": rows.lengths, f"{name}.keys": rows.keys}
         columns |= _split(name, rows.values)
@@ -50,17 +51,28 @@ def encode(record: Record) -> dict[str, Tensor]:
 def decode(tensors: Mapping[str, Tensor], source: str) -> Record:
     """`source` names what is being read, for the errors."""
     with reading(source):
-        record = decode_header(tensors["header"], source)
-        return checked(
-            replace(
-                record,
-                totals=_joined(tensors, "totals"),
-                onsets=_widened(tensors["onsets"]),
-                history=_rows(tensors, "history", _joined(tensors, "history")),
-                histograms=_rows(tensors, "histograms", _widened(tensors["histograms.counts"])),
-                channels=_rows(tensors, "channels", _joined(tensors, "channels")),
-            )
-        )
+        tables: Any = {name: decode_rows(tensors, name) for name in TABLES}
+        return checked(replace(decode_totals(tensors, source), **tables))
+
+
+def decode_totals(tensors: Mapping[str, Tensor], source: str) -> Record:
+    """All but the `TABLES`."""
+    record = decode_header(tensors["header"], source)
+    return replace(record, totals=_joined(tensors, "totals"), onsets=_widened(tensors["onsets"]))
+
+
+def decode_rows(tensors: Mapping[str, Tensor], name: str, sites: Tensor | None = None) -> SiteRows:
+    """One of the `TABLES`. Given the places of some `sites`, no other's rows are touched."""
+    fields = ("counts",) if name == "histograms" else moments.Moments._fields
+    columns = {key: tensors[key] for key in (f"{name}.{x}" for x in ("keys", *fields))}
+    lengths = _widened(tensors[f"{name}.lengths"])
+    if (lengths < 0).any() or lengths.sum() != len(columns[f"{name}.keys"]):
+        raise ValueError("a table's rows do not fit its sites")
+    if sites is not None:
+        rows = places_before(lengths.cumsum(0)[sites], lengths := lengths[sites])
+        columns = {key: column[rows] for key, column in columns.items()}
+    values = _widened(columns[f"{name}.counts"]) if len(fields) == 1 else _joined(columns, name)
+    return SiteRows(lengths, _widened(columns[f"{name}.keys"]), values)
 
 
 def decode_header(text: Tensor, source: str) -> Record:
@@ -163,10 +175,6 @@ def _joined(tensors: Mapping[str, Tensor], name: str) -> Tensor:
     if any(each.dim() != 1 for each in fields) or any(x.dtype != torch.float64 for x in reals):
         raise ValueError(f"expected the {name} in columns, with reals in float64")
     return moments.pack(moments.Moments(*map(_widened, counts), *reals))
-
-
-def _rows(tensors: Mapping[str, Tensor], name: str, values: Tensor) -> SiteRows:
-    return SiteRows(_widened(tensors[f"{name}.lengths"]), _widened(tensors[f"{name}.keys"]), values)
 
 
 def _narrowed(column: Tensor) -> Tensor:

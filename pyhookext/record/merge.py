@@ -1,7 +1,8 @@
 """The one way in which devices, ranks, resumed runs and stored parts add up."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,6 +61,25 @@ def merge(*records: Record) -> Record:
         channels,
         events,
     ).without_channels(uneven)
+
+
+def without_copies(by_rank: Sequence[Record]) -> list[Record]:
+    """Each part of a tensor counts once, from the first rank that holds it."""
+    first: dict[Any, int] = {}
+    shards: dict[Any, set[tuple[int, ...]]] = {}
+    for rank, record in enumerate(by_rank):
+        for info in (each for each in record.sites if each.part is not None):
+            first.setdefault((info.site, info.part), rank)
+            if info.part and info.part[0] < 0:
+                shards.setdefault((info.site, info.part[0]), set()).add(info.part)
+    # A plain shard does not say which channels it has.
+    split = {site for (site, _), parts in shards.items() if len(parts) > 1}
+    kept = []
+    for rank, record in enumerate(by_rank):
+        infos = enumerate(record.sites)
+        own = record.select(n for n, x in infos if first.get((x.site, x.part), rank) == rank)
+        kept.append(own.without_channels(integers([x in split for x in own.index]).bool()))
+    return kept
 
 
 def in_order(chosen: Sites, sites: Collection[Site]) -> list[Site]:

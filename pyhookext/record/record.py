@@ -180,9 +180,7 @@ class Record:
         return State(words, counters, binning, channels=channels if len(channels) else None)
 
     def steps_of(self, place: int) -> dict[str, Tensor]:
-        """The step, and each count and float of `Stats`, with one entry per recorded step."""
-        steps, words = self.history.of(place)
-        return {"step": steps.clone(), **figures(moments.unpack(words))}
+        return steps_as_figures(*self.history.of(place))
 
     def channels_of(self, place: int) -> Channels | None:
         words = self.channels.of(place)[1]
@@ -200,3 +198,8 @@ class Record:
             totals = moments.unpack(self.totals[some])
             results.append(function(Distributions.of(binning, counters, counts, totals)))
         return torch.cat(results)
+
+
+def steps_as_figures(steps: Tensor, words: Tensor) -> dict[str, Tensor]:
+    """The step, and each count and float of `Stats`, with one entry per recorded step."""
+    return {"step": steps.clone(), **figures(moments.unpack(words))}

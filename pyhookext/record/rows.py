@@ -59,6 +59,15 @@ class SiteRows:
         totals = _merged_runs(values, (first.cumsum(0) - 1).bincount())
         return cls(sites[first].bincount(minlength=count), keys[first], totals)
 
+    @classmethod
+    def summed(cls, parts: Sequence["SiteRows"]) -> "SiteRows":
+        """For one or more tables of the same sites."""
+        filled = [each for each in parts if len(each.keys)] or parts[:1]
+        if len(filled) == 1:
+            return filled[0]
+        columns = zip(*((each.sites, each.keys, each.values) for each in filled), strict=True)
+        return cls.grouped(len(parts[0].lengths), *map(torch.cat, columns))
+
     @cached_property
     def ends(self) -> Tensor:
         return self.lengths.cumsum(0)
@@ -81,8 +90,14 @@ class SiteRows:
     def select(self, sites: Tensor, last: int | None = None) -> "SiteRows":
         """The given sites in the given order, with at most the `last` rows of each."""
         lengths = self.lengths[sites] if last is None else self.lengths[sites].clamp(max=last)
-        rows = (self.ends[sites] - lengths).repeat_interleave(lengths) + places_in_runs(lengths)
+        rows = places_before(self.ends[sites], lengths)
         return SiteRows(lengths, self.keys[rows], self.values[rows])
+
+    def placed(self, count: int, places: Tensor) -> "SiteRows":
+        """As a table of `count` sites, among which these have the distinct `places`."""
+        rows = self if (places.diff() > 0).all() else self.select(places.argsort())
+        lengths = self.lengths.new_zeros(count).index_copy_(0, places, self.lengths)
+        return SiteRows(lengths, rows.keys, rows.values)
 
     def padded(self, column: Tensor, fill: float) -> Tensor:
         """A value per row as a matrix of at least one column, in which each site's come first."""
@@ -102,6 +117,11 @@ def places_in_runs(lengths: Tensor) -> Tensor:
     """0, 1, 2, ... starting anew with each run."""
     starts = lengths.cumsum(0) - lengths
     return torch.arange(int(lengths.sum()), device="cpu") - starts.repeat_interleave(lengths)
+
+
+def places_before(ends: Tensor, lengths: Tensor) -> Tensor:
+    """The places in runs that have these ends and lengths, one run after the other."""
+    return (ends - lengths).repeat_interleave(lengths) + places_in_runs(lengths)
 
 
 def _merged_runs(values: Tensor, lengths: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The frozen copy of a monitor."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch import Tensor
 from pyhookext.hooks.observer import Readings, SiteMapping
 from pyhookext.hooks.sites import Site
 from pyhookext.record.nonfinite import NonFinite, first_nonfinite
-from pyhookext.record.record import Record
-from pyhookext.reports import page, saving, table
+from pyhookext.record.record import Record, steps_as_figures
+from pyhookext.record.rows import SiteRows, integers
+from pyhookext.reports import frames, page, saving, table
 from pyhookext.reports.findings import find
 from pyhookext.reports.findings.finding import Finding
 from pyhookext.reports.findings.presence import PERIOD
@@ -69,7 +70,22 @@ class Report(StatsMapping):
     def history(self, name: str, at: str | None = None) -> dict[str, Tensor]:
         """As `Monitor.history`."""
         site = self.at(at or self._at)._site_with_data(name)
-        return self._record.steps_of(self._record.index[site])
+        return steps_as_figures(*self._history([site]).of(0))
+
+    def to_pandas(
+        self, names: str | Iterable[str] | None = None, at: str | Iterable[str] | None = None
+    ) -> Any:
+        """The history as a `DataFrame`, with a row per step, name and `at`. None means all."""
+        pandas = frames.import_pandas()
+        ats = self._sites.ats if at is None else [at] if isinstance(at, str) else at
+        mappings = {each: self.at(each) for each in ats}
+        sites = [(name, each) for each, mapping in mappings.items() for name in mapping]
+        if names is not None:
+            wanted = dict.fromkeys([names] if isinstance(names, str) else names)
+            sites = [site for site in sites if site[0] in wanted]
+            if missing := [name for name in wanted if name not in dict(sites)]:
+                raise next(iter(mappings.values()), self)._no_data(missing[0])
+        return frames.long_table(pandas, sites, self._history(sites))
 
     def first_nonfinite(self) -> NonFinite | None:
         """As `Monitor.first_nonfinite`."""
@@ -90,6 +106,9 @@ class Report(StatsMapping):
         return table.render(self._record, self.findings)
 
     __repr__ = __str__
+
+    def _history(self, sites: Sequence[Site]) -> SiteRows:
+        return self._record.history.select(integers([self._record.index[x] for x in sites]))
 
     def _repr_html_(self) -> str:
         return page.framed(self._record, self.findings)

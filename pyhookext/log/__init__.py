@@ -1,0 +1,1 @@
+"""A whole run on disk: the folder, its segments, and reading them as one record."""
