@@ -12,6 +12,7 @@ from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.site_table import SiteTable
 from pyhookext.monitor.reader import has_channels
 from pyhookext.monitor.recorder import RecordedSite
+from pyhookext.monitor.transfers import arrival, on_its_way
 from pyhookext.record.record import SITES_AT_ONCE, Record, SiteInfo
 from pyhookext.record.rows import SiteRows, integers
 
@@ -39,7 +40,7 @@ def copy_step(table: SiteTable) -> StepCopy:
     states = table.states()
     if states.is_cpu:
         return StepCopy(table, states, None)
-    return StepCopy(table, _on_its_way(states), _arrival(table.device))
+    return StepCopy(table, on_its_way(states), arrival(table.device))
 
 
 def copy_table(table: SiteTable, sites: Sequence[RecordedSite]) -> TableCopy:
@@ -47,9 +48,9 @@ def copy_table(table: SiteTable, sites: Sequence[RecordedSite]) -> TableCopy:
     rows = list(dense.values())
     with table.reading():
         blocks = (rows[n : n + SITES_AT_ONCE] for n in range(0, len(rows), SITES_AT_ONCE))
-        counters = [_on_its_way(torch.stack(each)) for each in blocks]
+        counters = [on_its_way(torch.stack(each)) for each in blocks]
         held = (each.buffers.channels if has_channels(each) else None for each in sites)
-        channels = [None if each is None else _on_its_way(each.clone()) for each in held]
+        channels = [None if each is None else on_its_way(each.clone()) for each in held]
     return TableCopy(copy_step(table), list(dense), counters, channels)
 
 
@@ -100,18 +101,3 @@ def channels_as_record(blank: Record, infos: Sequence[SiteInfo], copy: TableCopy
     blocks = [None if each is None else moments.as_float64(each, real) for each in copy.channels]
     record = Record.blank(blank.run, blank.chosen, infos[: len(blocks)])
     return replace(record, channels=SiteRows.numbered(blocks))
-
-
-def _on_its_way(copy: Tensor) -> Tensor:
-    return copy.to("cpu", non_blocking=copy.is_cuda)
-
-
-def _arrival(device: torch.device) -> Tensor | None:
-    """A flag that follows the copies on their stream.
-
-    Unlike an event, it can be read while a CUDA graph is captured, and after a device-side error.
-    """
-    if device.type != "cuda":
-        return None
-    flag = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
-    return flag.copy_(torch.ones((), dtype=torch.bool, device=device), non_blocking=True)
