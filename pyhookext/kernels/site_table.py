@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -163,6 +164,11 @@ class SiteTable:
         """A copy of every site's state, by its index, on the device."""
         with self._streams.exclusive():
             return torch.cat(self._pages)[: len(self._sites)]
+
+    def rings(self) -> list[Tensor]:
+        """Each page's history as it lies in memory, by the sites' index. These are no copies."""
+        counts = Counter(each.page for each in self._sites)
+        return [ring[: counts[page]] for page, ring in enumerate(self._histories)]
 
     def history(self, sites: Sequence[SiteBuffers], written: Tensor) -> tuple[Tensor, Tensor]:
         """How many entries each site still has of those `written`, and these, oldest first."""

@@ -136,6 +136,7 @@ class Monitor(Observer, StatsMapping):
 
     def _record(self, all_ranks: bool) -> Record:
         self._attachment.follow_model()
+        self._stepper.finish_events()
         live, model = self._reader.live(), self._parameters.model
         if model is not None and rank_and_count()[1] > 1:
             live = ranks.with_tensor_parallel_parts(live, tensor_parallel_leader(model))

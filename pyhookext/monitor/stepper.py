@@ -9,11 +9,13 @@ import torch
 from pyhookext.errors import Error, Notice
 from pyhookext.hooks.attachment import Attachment
 from pyhookext.kernels.streams import is_capturing
+from pyhookext.monitor.audit import Audit
 from pyhookext.monitor.guard import Guard
 from pyhookext.monitor.learning_rates import LearningRates
 from pyhookext.monitor.model_sink import ModelSink
 from pyhookext.monitor.optimizer_hooks import follow_optimizer, follow_scaler
 from pyhookext.monitor.parameter_sites import ParameterSites
+from pyhookext.monitor.past_spikes import PastSpikes
 from pyhookext.monitor.reader import Reader, StepReader
 from pyhookext.monitor.recorder import Recorder
 from pyhookext.monitor.step_log import StepLog
@@ -43,6 +45,8 @@ class Stepper:
         self._send, self._step_reader = send, StepReader(recorder, reader)
         self._rates = LearningRates(recorder)
         self.log: StepLog | None = None
+        self.audit: Audit | None = None
+        self._past_spikes = PastSpikes(recorder, reader)
         self._undo: list[Callable[[], None]] = []
         self._automatic = self._warned = self._closed = False
         self._step_at_last_scaling = 0
@@ -66,13 +70,24 @@ class Stepper:
         self._parameters.cancel_update()
         if self._model_sink:
             self._model_sink.backward_end.close()
+        if self.audit:
+            self.audit.close()
         if self.log:
             self.log.close()
 
     def reset(self) -> None:
+        if self.audit:
+            self.audit.reset()
         self._step_reader.reset()
+        self._past_spikes.reset()
         if self.log:
             self.log.before_reset()
+
+    def finish_events(self) -> None:
+        """Waits for what is still on its way from the device."""
+        self._past_spikes.finish()
+        if self.audit:
+            self.audit.finish()
 
     def resume_at(self, step: int) -> None:
         if self.log:
@@ -100,12 +115,16 @@ class Stepper:
         error = self._check()
         if first and not error:
             self._parameters.begin_update()
+        if self.audit and not error:
+            self.audit.before_update(optimizer, first)
         return error
 
     def after_update(self, applied: bool) -> None:
         if applied:
             self._parameters.record_update()
         self._parameters.cancel_update()
+        if self.audit:
+            self.audit.after_update(applied)
         self._end_step()
 
     def after_scaling(self) -> Exception | None:
@@ -145,6 +164,7 @@ class Stepper:
             self._send(self._recorder.step, self._step_reader.read())
         if self.log and not self._capturing():
             self.log.take_step(recorded=not self._recorder.paused)
+        self._past_spikes.before_step_ends()
         self._recorder.end_step()
         self._begin_step()
 

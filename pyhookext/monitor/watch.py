@@ -15,6 +15,7 @@ from pyhookext.hooks.selection import Layers, select
 from pyhookext.hooks.sites import LAYER_ATS, parse_at
 from pyhookext.kernels.binning import Bins, binning_for
 from pyhookext.kernels.site_state import ENTRY_WORDS
+from pyhookext.monitor.audit import Audit
 from pyhookext.monitor.block_outputs import attach_to_blocks
 from pyhookext.monitor.channels import ChannelChooser, ChannelDim
 from pyhookext.monitor.guard import Guard
@@ -103,6 +104,8 @@ def watch(
         on_failure.callback(steps.close)
         if folder:
             steps.log = StepLog(steps, folder, recorder, reader, everything)
+        if optimizer is not None:
+            steps.audit = Audit(recorder, reader, everything)
         steps.follow(optimizer)
         on_failure.pop_all()
     return Monitor((attachment, of_model, *sink.of_blocks), recorder, reader, steps, everything)

@@ -124,6 +124,7 @@ def _finding(plain: Mapping[str, Any]) -> Finding:
         figure=math.inf if plain["figure"] is None else 0 + plain["figure"],
         channels=tuple(map(int, plain["channels"])),
         others=tuple(map(_finding, plain["others"])),
+        step=None if plain.get("step") is None else int(plain["step"]),
     )
 
 

@@ -49,7 +49,7 @@ def test_healthy_training_has_no_findings(histogram):
         (model(x) - x.tanh()).square().mean().backward()
         optimizer.step()
     assert mon.report().findings == ()
-    assert str(mon.report()).endswith("No findings.")
+    assert str(mon.report()).startswith("No findings.")
 
 
 def test_the_origin_of_nan_leads():

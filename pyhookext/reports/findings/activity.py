@@ -1,6 +1,7 @@
 """Layers and channels that do too little, or too much."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from pyhookext.kernels import moments
 from pyhookext.record.record import Record
 from pyhookext.record.rows import SiteRows, integers
-from pyhookext.reports.findings.columns import Steps, floats, has_fine_bins
+from pyhookext.reports.findings.columns import Steps, activations, has_fine_bins, has_weights
 from pyhookext.reports.findings.finding import Finding, Severity, found
 from pyhookext.statistics.figures import figure
 
@@ -16,6 +17,10 @@ from pyhookext.statistics.figures import figure
 _DEAD_SHARE = 0.99
 _DEAD_STEPS = 3
 _FEWEST_VALUES = 16
+# Short of that, the non-zero values must have fallen to this share, by this factor at once.
+_LIVE_SHARE, _LIVE_FALL = 0.15, 3.5
+# Weights that start at zero wake one layer in each step, and none in a warm-up's first.
+WAKING_STEPS = 6
 
 # The middle and half width of each range. Past 31/32 of it, the slope is 6% of its peak at most.
 _RANGES = {"Tanh": (0, 1), "Hardtanh": (0, 1), "Sigmoid": (0.5, 0.5), "Hardsigmoid": (0.5, 0.5)}
@@ -32,15 +37,38 @@ _MOST_OUTLIERS = 0.1
 _FEWEST_CHANNELS = 4
 
 
-def dead(record: Record) -> Iterator[Finding]:
-    for place, (share, since) in _deaths(record).items():
-        site = record.sites[place].site
-        yield found("dead", "warning", site, share, f"is dead: {share:.1%} zeros{since}.")
+class _Death(NamedTuple):
+    share: float
+    # None if the history is too short to tell.
+    step: int | None
+    detail: str
+
+
+def dead(record: Record) -> list[Finding]:
+    """A layer that only hands on the zeros of the one before it goes with that one."""
+    deaths, chains = _deaths(record), list[list[Finding]]()
+    previous: _Death | None = None
+    for place in activations(record) if deaths else ():
+        if death := deaths.get(place):
+            kind, site = record.layer_type(place), record.sites[place].site
+            fix = (
+                "Its inputs are negative: look for a bias or an update that pushed them there, and "
+                "try a lower learning rate or a leaky activation."
+                if "ReLU" in kind
+                else "Look at its weights and at what it is given."
+            )
+            predicate = f"is dead: {death.share:.1%} zeros{death.detail}. {fix}"
+            finding = found("dead", "warning", site, death.share, predicate, step=death.step)
+            if not (previous and previous.step == death.step and "ReLU" not in kind):
+                chains.append([])
+            chains[-1].append(finding)
+        previous = death
+    return [first.also_at(rest) for first, *rest in chains]
 
 
 def saturated(record: Record) -> Iterator[Finding]:
     places = [
-        n for n in _activations(record) if record.sites[n].at == "output" and record.layer_type(n)
+        n for n in activations(record) if record.sites[n].at == "output" and record.layer_type(n)
     ]
     shares: dict[int, float] = {}
     for kind, (middle, half) in _RANGES.items():
@@ -104,22 +132,25 @@ def outlier_channels(record: Record) -> list[Finding]:
     return sorted(findings, key=lambda each: -each.figure)
 
 
-def _activations(record: Record) -> list[int]:
-    """Each layer's main tensor. Its further ones are often masks, which may well be all zeros."""
-    places = floats(record, "output" if "output" in record.chosen.ats else "input")
-    names = ((place, record.sites[place].name) for place in places)
-    return [place for place, name in names if record.chosen.layer_of(name) == name]
+def starts_at_zero(record: Record) -> bool:
+    """Whether a layer with weights gave only zeros at first. Without its values, it may have."""
+    places = activations(record)
+    values = Steps(record, places)["absmax"][:, 0].where(
+        record.history.lengths[places] > 0, record.figures["absmax"][places]
+    )
+    silent = (values == 0).nonzero()[:, 0].tolist()
+    return not places or any(has_weights(record, record.sites[places[n]].name) for n in silent)
 
 
 def _with_channels(record: Record) -> tuple[list[int], SiteRows]:
     widths = record.channels.lengths.tolist()
-    places = [place for place in _activations(record) if widths[place]]
+    places = [place for place in activations(record) if widths[place]]
     return places, record.channels.select(integers(places))
 
 
-def _deaths(record: Record) -> dict[int, tuple[float, str]]:
+def _deaths(record: Record) -> dict[int, _Death]:
     """The latest steps decide, as a layer may die late, or start from zero weights and wake up."""
-    places = _activations(record)
+    places = activations(record)
     # What is left beside NaN says nothing either way.
     steps = Steps(record, places, lambda each: each.nan == 0)
     counts, zeros = steps["count"], steps["zeros"]
@@ -131,15 +162,37 @@ def _deaths(record: Record) -> dict[int, tuple[float, str]]:
         for each, name in ((counts, "count"), (zeros, "zeros"))
     )
     is_dead = (lasting | (first == 0)) & (count >= _FEWEST_VALUES)
-    deaths = {}
+    deaths, waking = _jumps(places, steps, 1 - zeros / counts, counts), set()
     for n in (is_dead & (zero_count >= _DEAD_SHARE * count)).nonzero()[:, 0].tolist():
-        since = ""
-        if lasting[n]:
+        name, share = record.sites[places[n]].name, float(zero_count[n] / count[n])
+        at_zero = has_weights(record, name) and places[n - 1] not in deaths and share == 1
+        if (at_zero or n - 1 in waking) and not first[n] and steps.lengths[n] <= WAKING_STEPS:
+            waking.add(n)
+        elif lasting[n]:
             step = int(steps.numbers[n, first[n]])
-            since = (
-                f" since step {step}" if first[n] else f" in every step kept, from step {step} on"
-            )
-        deaths[places[n]] = float(zero_count[n] / count[n]), since
+            since = f"since step {step}" if first[n] else f"in every step kept, from step {step} on"
+            deaths[places[n]] = _Death(share, step, f" {since}")
+        else:
+            deaths[places[n]] = _Death(share, None, "")
+    return deaths
+
+
+def _jumps(places: list[int], steps: Steps, live: Tensor, counts: Tensor) -> dict[int, _Death]:
+    """Layers that lost most of their units at once. Sound ones get sparse too, but by degrees."""
+    columns = torch.arange(live.size(1), device="cpu")
+    first = ((live > _LIVE_SHARE) * (columns + 1)).amax(1)
+    deaths = {}
+    for n in ((first >= _DEAD_STEPS) & (steps.lengths - first >= _DEAD_STEPS)).nonzero()[:, 0]:
+        start, end = int(first[n]), int(steps.lengths[n])
+        # Under momentum, units go on dying for a few steps.
+        before = float(live[n, max(0, start - 5) : start].median())
+        soon, since = (float(live[n, start:stop].median()) for stop in (start + 5, end))
+        earlier = float(live[n, max(0, start - 10) : max(1, start - 5)].median())
+        settled = earlier <= 1.25 * before and counts[n, start:end].sum() >= 16 * _FEWEST_VALUES
+        if settled and before >= _LIVE_FALL * max(soon, since):
+            step = int(steps.numbers[n, start])
+            detail = f" since step {step}, up from {1 - before:.0%}"
+            deaths[places[n]] = _Death(1 - since, step, detail)
     return deaths
 
 

@@ -1,18 +1,22 @@
 """What several rules read from a record, for many sites at once."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
+from pyhookext.hooks.sites import Site
 from pyhookext.kernels import moments
 from pyhookext.kernels.binning import LogBins
-from pyhookext.record.record import Record
+from pyhookext.record.record import MODEL_INPUT, MODEL_OUTPUT, Record
 from pyhookext.record.rows import SiteRows, integers
 from pyhookext.statistics.figures import figure
 
 GRADIENT_ATS = ("grad_output", "grad_input", "param_grad_unclipped", "param_grad")
+# A record knows a layer's class only by its name.
+_WITH_WEIGHTS = re.compile("Linear|Conv|Norm|Embed|Scale|Attention|LSTM|GRU|RNN|Experts")
 
 
 def dtype_of(record: Record, place: int) -> torch.dtype | None:
@@ -20,11 +24,44 @@ def dtype_of(record: Record, place: int) -> torch.dtype | None:
     return dtype if isinstance(dtype, torch.dtype) else None
 
 
+def is_float(record: Record, place: int) -> bool:
+    return (dtype := dtype_of(record, place)) is not None and dtype.is_floating_point
+
+
 def floats(record: Record, *ats: str) -> list[int]:
     """The sites at `ats` that have held finite floating-point values."""
     finite = record.moments.finite.tolist()
-    dtypes = ((place, dtype_of(record, place)) for place in record.at(*ats))
-    return [place for place, dtype in dtypes if finite[place] and dtype and dtype.is_floating_point]
+    return [place for place in record.at(*ats) if finite[place] and is_float(record, place)]
+
+
+def value_at(record: Record) -> str:
+    return "output" if "output" in record.chosen.ats else "input"
+
+
+def activations(record: Record) -> list[int]:
+    """Each layer's main tensor, as they ran. Its further ones are often masks or caches."""
+    sites = (record.sites[place].site for place in floats(record, value_at(record)))
+    main = (site for site in sites if record.chosen.layer_of(site[0]) == site[0])
+    return [record.index[site] for site in in_execution_order(record, main)]
+
+
+def in_execution_order(record: Record, sites: Iterable[Site]) -> list[Site]:
+    """The forward pass and then the backward pass. Where that is unknown, the model's order."""
+    names = dict.fromkeys([*record.chosen.called, *record.chosen.kinds])
+    ranks = {name: rank for rank, name in enumerate(names)}
+
+    def key(site: Site) -> tuple[int, int, bool]:
+        name, at = site
+        rank = ranks.get(name, ranks.get(name.rpartition(".")[0], len(ranks)))
+        if at in GRADIENT_ATS:
+            return 3, -rank, at != "grad_output"
+        return {MODEL_INPUT: 0, MODEL_OUTPUT: 2}.get(at, 1), rank, at != "input"
+
+    return sorted(sites, key=key)
+
+
+def has_weights(record: Record, name: str) -> bool:
+    return _WITH_WEIGHTS.search(record.chosen.kinds.get(name, "")) is not None
 
 
 def has_fine_bins(record: Record) -> bool:

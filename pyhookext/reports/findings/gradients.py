@@ -3,6 +3,7 @@
 Both rules go by the L2 norm, which unlike the RMS does not fall as a layer gets wider.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -11,42 +12,62 @@ from pyhookext.hooks.sites import Site
 from pyhookext.kernels import moments
 from pyhookext.record.record import Record
 from pyhookext.record.rows import integers
-from pyhookext.reports.findings.columns import GRADIENT_ATS, Steps
+from pyhookext.reports.findings.activity import WAKING_STEPS, starts_at_zero
+from pyhookext.reports.findings.columns import GRADIENT_ATS, Steps, in_execution_order
 from pyhookext.reports.findings.finding import Finding, found
 from pyhookext.statistics.figures import figure
 
 # Pretrained ResNet-50, DistilBERT and distilgpt2 stay between 0.005 and 10.
 _VANISHING_RATIO = 1e-5
 _EXPLODING_RATIO = 1e4
+# A gradient that falls by this much in one layer has met a scale that is meant to be small.
+_DELIBERATE_FALL = 1e3
 _GROWTH = 1e3
 _WINDOW = 10
 
 
 def changing_with_depth(record: Record) -> list[Finding]:
     """Compares each layer with the last, where the gradient enters."""
-    places = _gradients(record)
+    sites = in_execution_order(record, (record.sites[n].site for n in _gradients(record)))
+    places = [record.index[site] for site in reversed(sites)]
     norms = dict(zip(places, _usual_norms(record, places), strict=True))
     flowing = [place for place, norm in norms.items() if 0 < norm < math.inf]
-    # Taps are listed after the layers, wherever they are.
+    # A tap may be anywhere.
     last = next(reversed([*filter(record.layer_type, flowing)] or flowing), None)
-    small, large = [], []
-    for place, norm in norms.items():
-        site = record.sites[place].site
-        if norm == 0:
-            predicate = "is exactly zero, so nothing learns through it."
-            small.append(found("vanishing_gradient", "warning", site, 0, predicate))
-        elif last is not None and not math.isnan(ratio := norm / norms[last]):
-            name = record.sites[last].name
-            comparison = f"its norm, {norm:.3g}, is {ratio:.3g} times that at {name!r}."
-            if ratio < _VANISHING_RATIO:
-                predicate = f"vanishes: {comparison}"
-                small.append(found("vanishing_gradient", "warning", site, ratio, predicate))
-            elif ratio > _EXPLODING_RATIO:
-                predicate = f"explodes: {comparison}"
-                large.append(found("exploding_gradient", "warning", site, ratio, predicate))
-    # Among equals, the last layer is where the gradient stopped.
-    small.reverse()
+    small = _without_gradient(record, [place for place, norm in norms.items() if norm == 0], last)
+    if last is None:
+        return small
+
+    def compared(place: int, kind: str, verb: str, fix: str) -> Finding:
+        ratio, site = norms[place] / norms[last], record.sites[place].site
+        predicate = (
+            f"{verb}: its norm, {norms[place]:.3g}, is {ratio:.3g} times that at "
+            f"{record.sites[last].name!r}. {fix}"
+        )
+        return found(kind, "warning", site, ratio, predicate)
+
+    # Where it reaches an earlier layer, it is small only in a branch, as behind a layer scale.
+    faded = list(itertools.takewhile(lambda n: norms[n] < _VANISHING_RATIO * norms[last], flowing))
+    falls = (norms[b] / norms[a] for a, b in itertools.pairwise(flowing[: len(faded) + 1]))
+    fix = "Check the initialisation, or add norms or residual connections."
+    if faded and norms[faded[0]] / norms[last] * max(falls) < 1 / _DELIBERATE_FALL:
+        small += [compared(n, "vanishing_gradient", "vanishes", fix) for n in reversed(faded)]
+    grown = (n for n in flowing if norms[n] > _EXPLODING_RATIO * norms[last])
+    large = [compared(n, "exploding_gradient", "explodes", fix) for n in grown]
     return sorted(large, key=lambda x: -x.figure) + sorted(small, key=lambda x: x.figure)
+
+
+def _without_gradient(record: Record, places: list[int], last: int | None) -> list[Finding]:
+    """The last layer leads, as the gradient stopped there."""
+    if not places or (last is None and record.figures["l2"][places[-1]] > 0):
+        return []  # The loss itself has reached its minimum, as a hinge loss can.
+    # Behind weights that start at zero, it is zero until they have moved.
+    rising = record.figures["l2"] > 0
+    young = record.history.lengths <= WAKING_STEPS
+    excused = (young & (rising | starts_at_zero(record))).tolist()
+    predicate = "is exactly zero, so nothing learns through it."
+    sites = (record.sites[place].site for place in reversed(places) if not excused[place])
+    return [found("vanishing_gradient", "warning", site, 0, predicate) for site in sites]
 
 
 def growing_in_time(record: Record) -> Iterator[Finding]:
@@ -67,7 +88,7 @@ def growing_in_time(record: Record) -> Iterator[Finding]:
                 f"explodes in step {step}: the largest gradient norm, {usual:.3g} in the first "
                 f"steps, was {series[place]:.3g} here and peaked at {peak:.3g}."
             )
-            yield found("exploding_gradient", "warning", site, peak / usual, predicate)
+            yield found("exploding_gradient", "warning", site, peak / usual, predicate, step=step)
             return
 
 

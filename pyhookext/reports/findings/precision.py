@@ -22,6 +22,8 @@ _NEAR_FLUSH = 32
 
 def overflow(record: Record) -> list[Finding]:
     findings = []
+    uses_fp16 = any(each.dtype == "float16" for each in record.sites)
+    severity: Severity = "warning" if uses_fp16 else "note"
     lows, highs = record.moments.min.tolist(), record.moments.max.tolist()
     for place in _floats(record):
         site, dtype = record.sites[place].site, dtype_of(record, place)
@@ -32,7 +34,7 @@ def overflow(record: Record) -> list[Finding]:
         fp8 = _FP8_BACKWARD if site[1] in GRADIENT_ATS else _FP8_FORWARD
         if peak > _FP16.max:
             predicate = f"would overflow fp16: it reaches {peak:.4g}, past {_FP16.max:,.0f}."
-            findings.append(found("fp16_overflow", "warning", site, peak, predicate))
+            findings.append(found("fp16_overflow", severity, site, peak, predicate))
         elif dtype == torch.float16 and peak * _LEAST_HEADROOM > _FP16.max:
             predicate = f"is close to overflow: it reaches {peak:,.0f} of fp16's {_FP16.max:,.0f}."
             findings.append(found("fp16_overflow", "warning", site, peak, predicate))
