@@ -1,4 +1,4 @@
-"""A report as strict JSON, and back. The page shares its head and its sites' figures."""
+"""A report as strict JSON, and back."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ from pyhookext.statistics.figures import FIGURES, figure
 FORMAT, VERSION = "pyhookext.report", 1
 
 
-def head(record: Record, findings: Sequence[Finding]) -> dict[str, Any]:
+def _head(record: Record, findings: Sequence[Finding]) -> dict[str, Any]:
     run, origin = record.run._asdict(), first_nonfinite(record)
     return {
         "bins": codec.plain_binning(run.pop("binning")),
@@ -36,7 +36,7 @@ def head(record: Record, findings: Sequence[Finding]) -> dict[str, Any]:
     }
 
 
-def site_figures(record: Record) -> list[dict[str, Any]]:
+def _site_figures(record: Record) -> list[dict[str, Any]]:
     columns = _lists(record.figures)
     return [
         {
@@ -53,10 +53,10 @@ def site_figures(record: Record) -> list[dict[str, Any]]:
 
 def write(record: Record, findings: Sequence[Finding], file: TextIO) -> None:
     """A site at a time, because the histories of all can take gigabytes as Python lists."""
-    top = {"format": FORMAT, "version": VERSION, **head(record, findings)}
+    top = {"format": FORMAT, "version": VERSION, **_head(record, findings)}
     top |= {"chosen": record.chosen.as_dict(), "events": record.events}
     file.write(json.dumps(top, allow_nan=False)[:-1])
-    sites, chosen = site_figures(record), record.at(*record.chosen.ats)
+    sites, chosen = _site_figures(record), record.at(*record.chosen.ats)
     bounds = edges(record.run.binning) if record.run.binning else None
     for key, places in (("model", sorted({*range(len(sites))} - {*chosen})), ("sites", chosen)):
         file.write(f', "{key}": [')

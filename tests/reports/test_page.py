@@ -119,8 +119,10 @@ def test_one_nan_shows_among_1000_sites_and_200_steps(show, tmp_path):
             mon.step()
     page = show(mon.report())
     assert (tmp_path / "run.html").stat().st_size < 5e6
-    assert len(page.texts(NAMES)) == 1000
-    assert page.run(FAULT_PIXELS) == [[0.75, 0.7]]
+    assert page.texts(NAMES) == ["*", "700"]
+    page.click("#rows .group")
+    assert len(page.texts("#rows .nested")) == 1000
+    assert page.run(FAULT_PIXELS) == [pytest.approx([0.75, 0.7], abs=1 / 200)]
 
 
 def test_a_mask_of_minus_infinity_is_not_painted_as_a_fault(show):

@@ -10,7 +10,6 @@ from torch import nn
 
 import pyhookext as hx
 from pyhookext.record.record import REMARKS
-from pyhookext.reports import json_format
 from tests.reports.making import HOSTILE_NAMES, chain, hostile_report, small_report, watched
 from tests.support import mlp
 
@@ -128,12 +127,12 @@ def test_a_default_device_does_not_matter(tmp_path):
 
 @pytest.mark.parametrize("ending", [".html", ".json"])
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch, ending):
-    def fail(row):
+    def fail(*_, **__):
         raise OSError("disk full")
 
     path = tmp_path / f"run{ending}"
     path.write_text("old")
-    monkeypatch.setattr(json_format, "site_figures", fail)
+    monkeypatch.setattr(json, "dumps", fail)
     with pytest.raises(OSError, match="disk full"):
         small_report().save(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

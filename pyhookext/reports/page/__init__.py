@@ -7,7 +7,7 @@ from pyhookext.reports.findings.finding import Finding
 from pyhookext.reports.page.data import page_data
 from pyhookext.reports.page.document import asset, document, in_frame
 
-_SCRIPTS = ("page.js",)
+_SCRIPTS = ("data.js", "timeline.js", "layers.js", "table.js", "detail.js", "page.js")
 
 
 def render(

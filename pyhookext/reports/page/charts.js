@@ -8,7 +8,7 @@ function filled(node, attributes, children) {
     if (key.startsWith("on")) node[key] = value;
     else if (value !== null) node.setAttribute(key, value);
   }
-  for (const child of children.flat()) if (child !== null) node.append(child);
+  for (const child of children.flat(Infinity)) if (child !== null) node.append(child);
   return node;
 }
 const html = (tag, attributes, ...children) =>
@@ -32,15 +32,22 @@ const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s
 const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
+const median = (values) => Float64Array.from(values).sort()[values.length >> 1] ?? NaN;
+const times = (ratio) => (ratio < 1 ? "\u00f7" : "\u00d7") + real(Number(Math.max(ratio, 1 / ratio).toPrecision(2)));
+// Control characters are spelled out, as some would hide or reorder the text around them.
+const visible = (text) => text.replace(/[\p{Cc}\p{Cf}\p{Cs}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
+const badge = (text, kind, title = null) => html("span", { class: `badge ${kind}`, title }, text);
 
 // Shows `describe(x, y)` at the pointer. Both run from 0 to just under 1 across the node.
 function withTip(node, describe) {
   const tip = byId("tip");
   node.onmousemove = (event) => {
+    event.stopPropagation();
     const text = describe(...placeIn(node, event));
     tip.hidden = !text;
     tip.textContent = text;
-    tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
+    tip.style.left = 0;
+    tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20), 0)}px`;
     tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight - 4)}px`;
   };
   node.onmouseleave = () => (tip.hidden = true);
@@ -83,94 +90,75 @@ function chart(marks, [left, right], columns, describe) {
   return withTip(node, (x) => describe(Math.floor(x * columns)));
 }
 
-function sparkline({ shares }) {
-  const box = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" };
-  return svg("svg", box, barsPath(rooted(shares)));
-}
-
-function valuesChart({ low, high, shares }) {
-  const edge = (i) => real(low + (high / shares.length - low / shares.length) * i);
-  const describe = (i) => `${edge(i)} to ${edge(i + 1)}: ${percent(shares[i])}`;
-  return chart([barsPath(rooted(shares))], [real(low), real(high)], shares.length, describe);
-}
-
-// The smallest and largest magnitude of each, as powers of two.
-const FORMATS = { fp16: [-24, 16], e4m3: [-9, Math.log2(448)] };
-
-function magnitudesChart({ first, shares }) {
-  const from = Math.min(first, -30);
-  const length = Math.max(first + shares.length, 22) - from;
-  const padded = Array.from({ length }, (_, i) => shares[i + from - first] ?? 0);
-  const marks = [barsPath(rooted(padded))];
-  for (const [name, limits] of Object.entries(FORMATS)) {
-    limits.forEach((exponent, upper) => {
-      const x = ((exponent - from) / length) * WIDTH;
-      marks.push(svg("path", { class: "limit", d: `M${x} 0V${HEIGHT}` }));
-      // On a wide range the two formats' labels would collide.
-      if (name === "fp16" || length < 80) {
-        marks.push(svg("text", { x, y: -3, "text-anchor": "middle" }, length < 80 || upper ? name : ""));
-      }
-    });
-  }
-  const edge = (i) => real(2 ** (from + i));
-  const describe = (i) => `${edge(i)} to ${edge(i + 1)}: ${percent(padded[i])}`;
-  return chart(marks, [edge(0), edge(length)], length, describe);
-}
-
-// A strip under the axis, wherever there was NaN or infinity.
-function faultMarks(series) {
-  const strip = barsPath(Array.from(series.nonfinite, (count) => (count > 0 ? 3 / HEIGHT : 0)), "fault");
-  return svg("g", { transform: "translate(0 4)" }, strip);
-}
-
-function seriesText(series, i) {
-  const figures = [];
-  if (series.rms[i] >= 0) figures.push(`RMS ${real(series.rms[i])}`, `peak ${real(series.absmax[i])}`);
-  if (series.zeros[i] > 0) figures.push(`${percent(series.zeros[i])} zeros`);
-  if (series.nonfinite[i] > 0) figures.push(`${whole(series.nonfinite[i])} non-finite`);
-  return figures.join(", ") || "no data";
-}
-
-function historyChart(series, ends, nameColumn) {
-  const positive = [...series.rms, ...series.absmax].filter((value) => value > 0);
-  const [low, high] = [smallest(positive), largest(positive)];
-  const span = Math.log(high / low) || 1;
-  const columns = series.rms.length;
-  const line = (values, kind) => {
-    const point = (value, i) => {
-      if (value < 0) return "";
-      const y = value > 0 ? (1 - Math.log(value / low) / span) * (HEIGHT - 4) : HEIGHT;
-      return `${values[i - 1] >= 0 ? "L" : "M"}${((i + 0.5) / columns) * WIDTH} ${y}h0`;
-    };
-    return svg("path", { class: kind, d: Array.from(values, point).join("") });
+// Where a value lies between the least and the largest of `values`, from 0 to 1. A log scale spans
+// at least `leastRatio`, so that what is flat looks flat.
+function scaleFor(values, log, leastRatio = 1) {
+  const usable = values.filter((value) => (log ? value > 0 : Number.isFinite(value)));
+  let [low, high] = [smallest(usable), largest(usable)];
+  const missing = log ? Math.sqrt((leastRatio * low) / high) : 0;
+  if (missing > 1) [low, high] = [low / missing, high * missing];
+  const position = log ? Math.log : (value) => value;
+  const share = (value) => {
+    if (log && value <= 0) return 0;
+    return high > low ? (position(value) - position(low)) / (position(high) - position(low)) : 0.5;
   };
-  const range = svg("text", { y: -3 }, positive.length ? `${real(low)} to ${real(high)}` : "");
-  const marks = [faultMarks(series), line(series.absmax, "line faint"), line(series.rms, "line"), range];
-  return chart(marks, ends, columns, (i) => `${nameColumn(i)}\n${seriesText(series, i)}`);
+  return { low, high, share };
 }
 
-function channelsChart({ count, width }, series, figure) {
-  const tallest = Math.max(largest(series.absmax), 0);
-  const bars = (key, kind) => barsPath(series[key].map((x) => Math.sqrt(x / (tallest || 1))), kind);
-  const marks = figure === "zeros"
-    ? [barsPath(series.zeros)]
-    : [faultMarks(series), bars("absmax", "fill faint"), bars("rms")];
-  marks.push(svg("text", { y: -3 }, figure === "zeros" ? "100%" : real(tallest)));
-  const name = (i) => width === 1
-    ? `channel ${i}`
-    : `the largest of channels ${i * width} to ${Math.min((i + 1) * width, count) - 1}`;
-  const describe = (i) => `${name(i)}\n${seriesText(series, i)}`;
-  return chart(marks, ["channel 0", String(count - 1)], series.rms.length, describe);
+// Lines and bands over equal columns, as wide as the parent. NaN is no value. The scale's ends are
+// written to the right of it, where the parent must leave room.
+function plot({ height, lines, bands = [], faults = [], log = false, leastRatio, describe }) {
+  const all = [...lines.map((each) => each.values), ...bands.flatMap((each) => [each.low, each.high])];
+  const scale = scaleFor(all.flatMap((values) => [...values]), log, leastRatio);
+  const columns = all[0].length;
+  const points = (values) => Array.from(values, (value, i) => (Number.isNaN(value)
+    ? null
+    : `${((1000 * (i + 0.5)) / columns).toFixed(1)} ${(96 - 92 * scale.share(value)).toFixed(1)}`)).filter(Boolean);
+  const path = (kind, corners, end) => (corners.length ? svg("path", { class: kind, d: `M${corners.join("L")}${end}` }) : null);
+  const strip = Array.from(faults, (count, i) => (count > 0 ? `M${(1000 * i) / columns} 95h${Math.max(1000 / columns, 3)}v5H${(1000 * i) / columns}z` : ""));
+  const picture = svg(
+    "svg",
+    { viewBox: "0 0 1000 100", preserveAspectRatio: "none", role: "img" },
+    bands.map(({ low, high, kind = "" }) => path(`band ${kind}`, [...points(high), ...points(low).reverse()], "z")),
+    lines.map(({ values, kind = "" }) => path(`line ${kind}`, points(values), "h0")),
+    strip.some(Boolean) ? svg("path", { class: "fault", d: strip.join("") }) : null,
+  );
+  const ends = scale.high > scale.low ? [scale.high, scale.low] : ["", scale.low, ""];
+  const labels = html("div", { class: "scale" }, ends.map((end) => html("span", {}, end === "" ? "" : real(end))));
+  const node = html("div", { class: "plot", style: `height:${height}px` }, picture, labels);
+  return Object.assign(withTip(node, (x) => describe(Math.floor(x * columns))), { scale });
 }
 
-const SEQUENTIAL = [[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]];
-const DIVERGING = [[33, 82, 160], [125, 175, 215], [240, 240, 240], [240, 175, 85], [150, 80, 5]];
-const FAULT = [235, 30, 70];
-const ZERO = [140, 146, 158];
-const css = (colour) => `rgb(${colour.join(" ")})`;
+// `colourOf(row, column)` gives red, green, blue and alpha, or null.
+function heatMap(rows, columns, colourOf) {
+  const image = new ImageData(columns, rows);
+  for (let cell = 0; cell < rows * columns; cell++) {
+    const colour = colourOf(Math.floor(cell / columns), cell % columns);
+    if (colour) image.data.set(colour, 4 * cell);
+  }
+  const canvas = html("canvas", { width: columns, height: rows, role: "img", "aria-label": "Heat map" });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  return canvas;
+}
+
+const SEQUENTIAL = [[68, 1, 84, 255], [59, 82, 139, 255], [33, 145, 140, 255], [94, 201, 98, 255], [253, 231, 37, 255]];
+// Clear in the middle, so that what is usual takes the colour of a light or a dark page.
+const DIVERGING = [
+  [30, 110, 245, 255], [50, 135, 245, 150], [50, 135, 245, 0],
+  [245, 150, 20, 0], [245, 150, 20, 175], [240, 105, 0, 255],
+];
+const FAULT = [235, 30, 70, 255];
+const ZERO = [140, 146, 158, 255];
+const css = ([red, green, blue, alpha]) => `rgb(${red} ${green} ${blue} / ${alpha / 255})`;
 
 function colourAt(palette, share) {
   const place = Math.min(Math.max(share, 0), 1) * (palette.length - 1);
   const i = Math.min(Math.floor(place), palette.length - 2);
   return palette[i].map((part, k) => part + (palette[i + 1][k] - part) * (place - i));
+}
+
+// Full at `limit` times, or at that fraction.
+function ratioColour(ratio, limit) {
+  const share = Math.log(ratio) / Math.log(limit);
+  return share < 0 ? colourAt(DIVERGING.slice(0, 3), 1 + share) : colourAt(DIVERGING.slice(3), share);
 }
