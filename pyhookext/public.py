@@ -11,10 +11,12 @@ from pyhookext.devices.resolving import resolve_device
 from pyhookext.errors import Error, Notice
 from pyhookext.hooks.callback import Event, hook
 from pyhookext.hooks.observer import Observer
+from pyhookext.incidents.explain import explain
 from pyhookext.kernels.backends import backend
 from pyhookext.kernels.binning import Bins
 from pyhookext.monitor.monitor import Monitor
 from pyhookext.monitor.watch import watch
+from pyhookext.record.incident import Incident
 from pyhookext.record.nonfinite import NonFinite
 from pyhookext.reports.findings.finding import Finding
 from pyhookext.reports.opening import open_run
@@ -30,6 +32,7 @@ __all__ = [
     "Error",
     "Event",
     "Finding",
+    "Incident",
     "Monitor",
     "NonFinite",
     "Notice",
@@ -39,6 +42,7 @@ __all__ = [
     "backend",
     "capture",
     "collect",
+    "explain",
     "hook",
     "load_checkpoint",
     "move",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pyhookext.hooks.observer import Readings, SiteMapping
 from pyhookext.hooks.sites import Site
+from pyhookext.record.incident import Incident, incidents_of
 from pyhookext.record.nonfinite import NonFinite, first_nonfinite
 from pyhookext.record.record import Record, steps_as_figures
 from pyhookext.record.rows import SiteRows, integers
@@ -66,6 +67,11 @@ class Report(StatsMapping):
         if self._findings is None:
             self._findings = find(self._record)
         return self._findings
+
+    @property
+    def incidents(self) -> tuple[Incident, ...]:
+        """As `Monitor.incidents`, without their batches."""
+        return incidents_of(self._record)
 
     def history(self, name: str, at: str | None = None) -> dict[str, Tensor]:
         """As `Monitor.history`."""

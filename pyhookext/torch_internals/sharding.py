@@ -38,6 +38,19 @@ def is_flattened(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 
 
+def is_distributed(model: nn.Module) -> bool:
+    """Whether a pass through `model` needs other ranks. A DDP wrapper around it does not count."""
+    spread = (
+        hasattr(x, "placements") or is_flattened(x) or any(flat_pieces(x))
+        for x in model.parameters()
+    )
+    wrapped = (
+        isinstance(x, nn.parallel.DistributedDataParallel) or hasattr(type(x), "_get_fsdp_state")
+        for x in model.modules()
+    )
+    return any(spread) or any(wrapped)
+
+
 def is_partial(tensor: Tensor) -> bool:
     """Whether this is a DTensor whose values exist only as a sum over ranks."""
     return any(each.is_partial() for each in getattr(tensor, "placements", ()))
