@@ -4,7 +4,7 @@ SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test bench gpu-check lint format build
+.PHONY: demo test bench gpu-check lint format build wheel wheel-check
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,13 @@ gpu-check:
 	$(PYTHON) -m pyhookext doctor
 	$(PYTHON) -m pytest -q -rs --durations=5 $(GPU_TESTS) $(ARGS); tested=$$?; \
 	  $(PYTHON) -m benchmarks.gpu $(DEVICE) && exit $$tested
+
+# These two keep their own environments in .venv-wheel. PYTHON may be a bare version, as in 3.12.
+wheel:
+	python3 build_support/make_wheel.py $(PYTHON)
+
+wheel-check:
+	python3 build_support/check_wheel.py $(ARGS)
 
 lint: .venv/requirements
 	$(BIN)/ruff check

@@ -26,6 +26,11 @@ COMPILE_FLAGS = [
     "-Wall",
     "-Wextra",
 ]
+HOW_TO_GET_THE_KERNELS = """\
+pyhookext: this torch is built for CUDA, and GPU tensors will take a much slower path. For the
+kernels, run `make wheel` in a clone, which needs no CUDA toolkit, and install the wheel in dist/.
+Or install nvcc (`conda install -c conda-forge cuda-nvcc`), then reinstall with PYHOOKEXT_CUDA=1 and
+`--no-cache-dir`."""
 
 
 def native_files(*patterns: str) -> list[str]:
@@ -44,7 +49,7 @@ def missing_tool() -> str | None:
     return None
 
 
-def add_cuda(extension: Extension, folder: Path, strict: bool) -> None:
+def add_cuda(extension: Extension, folder: Path, strict: bool, torch_has_cuda: bool) -> None:
     """A broken toolkit costs the CUDA kernels, not the install, unless they are forced on."""
     try:
         toolkit = cuda_toolkit.find()
@@ -53,6 +58,8 @@ def add_cuda(extension: Extension, folder: Path, strict: bool) -> None:
     except cuda_toolkit.NoCudaError as cause:
         cuda_toolkit.stop_if_required(str(cause))
         print(f"pyhookext: building without CUDA kernels: {cause}", file=sys.stderr)
+        if torch_has_cuda and os.environ.get(cuda_toolkit.SWITCH) != "0":
+            print(HOW_TO_GET_THE_KERNELS, file=sys.stderr)
         objects, outcome = [], str(cause)
     else:
         outcome = str(toolkit)
@@ -85,7 +92,7 @@ class BuildAgainstTorch(build_ext):
         extension.extra_compile_args.append(f'-DHX_TORCH_HEADERS="{torch.__version__}"')
         if strict := os.environ.get("PYHOOKEXT_WERROR") == "1":
             extension.extra_compile_args.append("-Werror")
-        add_cuda(extension, Path(self.build_temp), strict)
+        add_cuda(extension, Path(self.build_temp), strict, bool(torch.version.cuda))
         extension.library_dirs += cpp_extension.library_paths()
 
         builder = cpp_extension.BuildExtension(self.distribution)

@@ -13,9 +13,10 @@ from pathlib import Path
 SWITCH = "PYHOOKEXT_CUDA"
 _NARROWING = "TORCH_CUDA_ARCH_LIST"
 _OLDEST_TOOLKIT = (11, 7)  # For __grid_constant__.
-_TURING = 75
+_VOLTA, _TURING = 70, 75
 # The names that torch takes in its list.
 _NAMED = {
+    "volta": "7.0+PTX",
     "turing": "7.5+PTX",
     "ampere": "8.0;8.6+PTX",
     "ampere+tegra": "8.7",
@@ -25,7 +26,7 @@ _NAMED = {
     "blackwell+tegra": "11.0",
 }
 # Without fused multiply-adds that the source does not spell out, the GPU rounds as the CPU does.
-_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--threads=0", "-Icsrc"]
+_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Icsrc"]
 _HOST_FLAGS = "-fPIC,-fvisibility=hidden,-Wall,-Wextra"
 
 
@@ -46,7 +47,8 @@ class Toolkit:
     def compile(self, source: Path, folder: Path, *flags: str) -> Path:
         """Architectures share a PTX, which makes a build several times quicker."""
         command = [self.nvcc, *_FLAGS, f"-Xcompiler={_HOST_FLAGS}", *flags]
-        # Turing alone lacks the packed minimum and maximum, so it has a PTX of its own.
+        command.append(f"--threads={os.environ.get('MAX_JOBS') or 0}")
+        # Volta and Turing lack the packed minimum and maximum, so each has a PTX of its own.
         later = [n for n in self.architectures if n > _TURING]
         for n in self.architectures:
             command.append(f"-gencode=arch=compute_{later[0] if n in later else n},code=sm_{n}")
@@ -81,7 +83,7 @@ def find() -> Toolkit:
 
 def architectures(supported: Iterable[int], wanted: str) -> list[int]:
     """Those to compile for, oldest first. `wanted` is in the syntax of TORCH_CUDA_ARCH_LIST."""
-    usable = sorted(n for n in supported if n >= _TURING)
+    usable = sorted(n for n in supported if n >= _VOLTA)
     entries = re.split(r"[;,\s]+", wanted.strip().lower())
     asked = set()
     for entry in ";".join(_NAMED.get(each, each) for each in entries).split(";"):

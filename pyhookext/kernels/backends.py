@@ -55,8 +55,9 @@ def _choose_for_gpu(device: torch.device) -> Choice:
     if not native.extension.has_cuda:
         return Choice(
             "torch",
-            f"it was built without CUDA kernels, because {native.extension.cuda_build}. With a "
-            "CUDA toolkit in place, reinstall it with PYHOOKEXT_CUDA=1 and `--no-cache-dir`",
+            f"it was built without CUDA kernels, because {native.extension.cuda_build}. Install "
+            "the wheel that `make wheel` builds in a clone, which needs no CUDA toolkit. Or "
+            "install nvcc, then reinstall with PYHOOKEXT_CUDA=1 and `--no-cache-dir`",
         )
     if (device.index or 0) >= torch.cuda.device_count() or not torch.cuda.is_available():
         return Choice("torch", "torch finds no such GPU")

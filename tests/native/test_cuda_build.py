@@ -4,6 +4,8 @@ import ctypes
 import dataclasses
 import os
 import re
+import runpy
+import sys
 
 import pytest
 import torch
@@ -39,7 +41,7 @@ def test_torch_has_the_stream_getter_where_the_ops_look():
     ("supported", "wanted", "chosen"),
     [
         (NVCC_13, "", [75, 80, 90, 100, 110, 120]),
-        ([50, 70, 72, 75, 80, 86, 87], " ", [75, 80]),
+        ([50, 70, 72, 75, 80, 86, 87], " ", [70, 80]),
         (NVCC_13, "9.0a", [90]),
         (NVCC_13, "8.6;8.0 12.0+PTX", [80, 86, 120]),
         (NVCC_13, "7.0 Maxwell Ampere;Hopper 13.0", [80, 86, 90]),
@@ -58,6 +60,22 @@ def test_no_nvcc(monkeypatch):
     monkeypatch.setattr(cuda_toolkit.shutil, "which", lambda name: None)
     with pytest.raises(cuda_toolkit.NoCudaError, match="no nvcc"):
         cuda_toolkit.find()
+
+
+@pytest.mark.parametrize(
+    ("torch_has_cuda", "switch", "advised"),
+    [(True, "", True), (True, "0", False), (False, "", False)],
+)
+def test_beside_a_cuda_torch_it_says_how_to_get_the_kernels(
+    tmp_path, monkeypatch, capsys, torch_has_cuda, switch, advised
+):
+    monkeypatch.setattr("setuptools.setup", lambda **settings: None)
+    monkeypatch.setattr(cuda_toolkit.shutil, "which", lambda name: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PYHOOKEXT_CUDA", switch)
+    setup = runpy.run_path(ROOT / "setup.py")
+    setup["add_cuda"](setup["Extension"]("name", []), tmp_path, False, torch_has_cuda)
+    assert ("make wheel" in capsys.readouterr().err) == advised
 
 
 def stand_in_for_nvcc(folder, script):
@@ -84,7 +102,7 @@ def test_a_broken_toolkit_stops_only_a_build_that_requires_it(tmp_path, switch):
 import pathlib, runpy, setuptools
 setuptools.setup = lambda **settings: None
 setup = runpy.run_path("setup.py")
-setup["add_cuda"](*setup["extensions"](), pathlib.Path({str(tmp_path)!r}), False)
+setup["add_cuda"](*setup["extensions"](), pathlib.Path({str(tmp_path)!r}), False, False)
 """
     variables = {"CUDA_HOME": stand_in_for_nvcc(tmp_path, script), "PYHOOKEXT_CUDA": switch}
     said = python("-c", program, status=int(bool(switch)), **variables).stderr.splitlines()[-1]
