@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pyhookext.errors import type_name, warn_without_raising
 from pyhookext.files import file_errors
-from pyhookext.log.folder import Writer, mark_as_running, next_writer
+from pyhookext.log import liveness
+from pyhookext.log.folder import Writer, next_writer
 from pyhookext.log.segment import Span, write_segment
 from pyhookext.ranks import rank_and_count
 from pyhookext.record.record import Record
@@ -23,7 +24,7 @@ class Attempt:
         """Takes the folder, or raises if it holds something else or a live run."""
         self.folder, self._warned = folder, False
         self._waiting: dict[str, tuple[Record, Span]] = {}
-        self._number = 0
+        self._number, self._closed = 0, False
         # The step at which it began, and whether it began in a folder that held steps.
         self.start, self.follows_steps = 0, False
         self.writer = Writer(1, *_rank_and_count())
@@ -31,11 +32,19 @@ class Attempt:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 self.writer, self.follows_steps = next_writer(folder, *self.writer[1:])
-                mark_as_running(folder, self.writer)
+                liveness.mark(self._running)
             except OSError as error:
                 if error.errno not in _NO_SPACE:
                     raise
                 self.warn(error)
+
+    @property
+    def _running(self) -> Path:
+        return self.folder / f"{self.writer}.running"
+
+    def show_life(self) -> None:
+        if not self._closed:
+            liveness.renew(self._running)
 
     def write(self, record: Record, span: Span, finished: bool) -> None:
         """The open window. Once it is `finished`, the next call begins another."""
@@ -50,8 +59,9 @@ class Attempt:
     def close(self) -> None:
         self._write_waiting()
         self._waiting.clear()
+        self._closed = True
         with contextlib.suppress(OSError):
-            (self.folder / f"{self.writer}.running").unlink()
+            self._running.replace(self.folder / f"{self.writer}-{self._number:06}.closed")
 
     def warn(self, cause: BaseException | str) -> None:
         if not self._warned:

@@ -1,22 +1,23 @@
 """The names in a log's folder, and who may write there. docs/runs.md describes the format."""
 
 import contextlib
-import json
 import os
-import platform
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from pyhookext.errors import InvalidValueError
+from pyhookext.log import liveness
 from pyhookext.text import listed, printable
 
 _NAME = re.compile(
-    r"attempt(\d+)-rank(\d+)of(\d+)(?:-(\d+|channels)\.safetensors|\.(running|partial))", re.ASCII
+    r"attempt(\d+)-rank(\d+)of(\d+)"
+    r"(?:-(\d+|channels)\.safetensors|\.(running|partial)|-(\d+)\.closed)",
+    re.ASCII,
 )
-# What a run leaves beside its log, and what a file system does.
-_COMPANIONS = ("report.html", "incidents", "lost+found")
+# What a run leaves beside its log, and what file systems and file managers do.
+_COMPANIONS = ("report.html", "incidents", "lost+found", "Thumbs.db", "desktop.ini")
 
 
 class Writer(NamedTuple):
@@ -45,6 +46,11 @@ class WriterFiles:
     # It is there from the start until the log is closed.
     running: Path | None = None
     partial: Path | None = None
+    # How many segments there were then. A copy of the folder may lack some, or keep `running`.
+    closed_after: int | None = None
+
+    def state(self) -> liveness.State:
+        return "closed" if self.closed_after is not None else liveness.state_of(self.running)
 
 
 def writers_in(folder: Path) -> dict[Writer, WriterFiles]:
@@ -52,7 +58,9 @@ def writers_in(folder: Path) -> dict[Writer, WriterFiles]:
     found: dict[Writer, WriterFiles] = {}
     for match in filter(None, map(_NAME.fullmatch, os.listdir(folder))):
         files = found.setdefault(Writer(*map(int, match.groups()[:3])), WriterFiles())
-        if (kind := match[4] or match[5]).isdigit():
+        if match[6]:
+            files.closed_after = int(match[6])
+        elif (kind := match[4] or match[5]).isdigit():
             files.segments[int(kind)] = folder / match[0]
         else:
             setattr(files, kind, folder / match[0])
@@ -80,94 +88,10 @@ def next_writer(folder: Path, rank: int, ranks: int) -> tuple[Writer, bool]:
     last = Writer(max((each.attempt for each in writers), default=0) + 1, rank, ranks)
     earlier = {each: files for each, files in writers.items() if last.follows(each)}
     for files in earlier.values():
-        _refuse_if_alive(files.running)
+        if files.running and files.closed_after is None:
+            liveness.refuse_if_alive(files.running)
     for files in earlier.values():
         for leftover in filter(None, (files.running, files.partial)):
             leftover.unlink(missing_ok=True)
     attempt = max((each.attempt for each in earlier), default=0) + 1
     return Writer(attempt, rank, ranks), any(each.segments for each in earlier.values())
-
-
-def mark_as_running(folder: Path, writer: Writer) -> None:
-    path = folder / f"{writer}.running"
-    try:
-        file = path.open("x", encoding="ascii")
-    except FileExistsError:
-        raise _in_use(path, "another process has just started to write there") from None
-    try:
-        with file:
-            json.dump({**_this_host(), "pid": os.getpid(), "started": _started(os.getpid())}, file)
-    except OSError:
-        path.unlink()
-        raise
-
-
-def state_of(running: Path | None) -> Literal["closed", "running", "killed", "elsewhere"]:
-    """Only the host of a process can tell whether it lives."""
-    marker, here = _marker(running), _this_host()
-    if marker is None:
-        return "closed"
-    if marker.get("host") != here["host"] or not isinstance(marker.get("pid"), int):
-        return "elsewhere"
-    if marker.get("boot") != here["boot"]:
-        return "killed"
-    if marker.get("namespace") != here["namespace"]:
-        return "elsewhere"
-    return "running" if _started(marker["pid"]) in ("", marker.get("started")) else "killed"
-
-
-def _refuse_if_alive(running: Path | None) -> None:
-    state, marker = state_of(running), _marker(running)
-    if running is None or marker is None:
-        return
-    if state == "running" and marker["pid"] == os.getpid():
-        raise _in_use(running, "a monitor of this process still writes there", "Close that one")
-    if state == "running":
-        raise _in_use(running, f"process {marker['pid']} still writes there")
-    if state == "elsewhere":
-        raise _in_use(
-            running,
-            f"a run on {marker.get('host', 'another host')!r} has not closed it, and this host "
-            "cannot tell whether that run is alive",
-            f"If it has ended, delete {running.parent / '*.running'}",
-        )
-
-
-def _in_use(running: Path, sign: str, fix: str = "Let it end") -> InvalidValueError:
-    return InvalidValueError(
-        printable(
-            f"Expected no other live run in {running.parent}, but {sign}. {fix}, or choose "
-            "another folder."
-        )
-    )
-
-
-def _marker(running: Path | None) -> dict[str, Any] | None:
-    try:
-        return dict(json.loads(running.read_bytes())) if running else None
-    except FileNotFoundError:
-        return None
-    except (ValueError, TypeError):
-        return {}
-
-
-def _this_host() -> dict[str, Any]:
-    """Process numbers start anew with each boot, and containers have their own."""
-    host: dict[str, Any] = {"host": platform.node(), "boot": None, "namespace": None}
-    with contextlib.suppress(OSError):
-        host["boot"] = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        host["namespace"] = os.readlink("/proc/self/ns/pid")
-    return host
-
-
-def _started(pid: int) -> str | None:
-    """Tells a process from a later one with its number. None if dead, and empty if hidden."""
-    try:
-        with contextlib.suppress(PermissionError):
-            os.kill(pid, 0)
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (ProcessLookupError, OverflowError):
-        return None
-    except OSError:
-        return ""
-    return None if fields[0] in (b"Z", b"X") else fields[19].decode()

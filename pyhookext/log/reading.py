@@ -13,7 +13,7 @@ import torch
 from pyhookext.errors import InvalidValueError, warn_without_raising
 from pyhookext.hooks.sites import Site, Sites
 from pyhookext.kernels import moments, site_state
-from pyhookext.log.folder import Writer, WriterFiles, state_of
+from pyhookext.log.folder import Writer, WriterFiles
 from pyhookext.log.segment import DamagedSegmentError, SegmentFile, Span
 from pyhookext.log.thinning import thinned
 from pyhookext.record.merge import merge, without_copies
@@ -68,7 +68,7 @@ class Log:
             records.update(zip(ranks, without_copies([records[x] for x in ranks]), strict=True))
         self._own_sites = {writer: set(record.index) for writer, record in records.items()}
         self._segments.sort(key=lambda each: each.span.first)
-        self.states = {x: state_of(files.running) for x, files in writers.items()}
+        self.states = {x: files.state() for x, files in writers.items()}
         # All but the history and the histograms.
         self.totals = self._with_channels(_as_one(records), writers)
 
@@ -157,7 +157,7 @@ class Log:
             if len(parts) == 32:
                 parts = [merge(*parts)]
         if self.starts.get(writer, 0) < cut:
-            for number, earlier in itertools.pairwise([*numbers, -1]):
+            for number, earlier in itertools.pairwise([files.closed_after or 0, *numbers, -1]):
                 if earlier + 1 < number:
                     more = f", like the {gap} after it" if (gap := number - earlier - 2) else ""
                     path = self.folder / writer.segment(earlier + 1)

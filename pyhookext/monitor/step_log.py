@@ -27,6 +27,8 @@ from pyhookext.torch_internals.threads import use_one_thread_here
 FIRST_INTERVAL, INTERVAL = 1.0, 5.0
 # A row is one site in one step. So many are handed over at once, and so many end a window.
 DELIVERY_ROWS, WINDOW_ROWS = 2**15, 2**17
+# The recorded steps that it takes to make up for a segment's header.
+_FEWEST_STEPS = 16
 # With more deliveries than this waiting, training waits for the disk, but only for so long.
 _MOST_WAITING, PATIENCE_SECONDS = 4, 30.0
 
@@ -85,6 +87,7 @@ class StepLog:
                 # Each copy takes some memory, however few its sites.
                 self._rows += max(len(self._recorder.recorded), 8)
                 self._unwritten = True
+            self._unwritten |= len(self._recorder.events) > self._events
             self._next_step = self._recorder.step + 1
             is_full = self._window_rows + self._rows >= WINDOW_ROWS
             if is_full or (self._unwritten and time.monotonic() >= self._due):
@@ -97,12 +100,10 @@ class StepLog:
             self._wait()
 
     def flush(self) -> bool:
-        if self._closed:
-            return True
         if not self._lock.acquire(timeout=0.2):
             return False
         try:
-            if self._begun or not self._attempt.follows_steps:
+            if not self._closed and (self._begun or not self._attempt.follows_steps):
                 self._deliver(write=True)
         finally:
             self._lock.release()
@@ -147,8 +148,8 @@ class StepLog:
             self._queue.put(self._attempt.close)
         self._stalled = False
         self._wait()
-        self._queue.put(None)
         open_logs.remove(self)
+        self._queue.put(None)
 
     def disown(self) -> None:
         self._closed, self._lock = True, threading.Lock()
@@ -169,7 +170,7 @@ class StepLog:
     def _window_is_long(self) -> bool:
         """Windows grow with the run, so that their number grows only with its logarithm."""
         settings, length = self._recorder.settings, self._next_step - self._window_first
-        least = settings.every * settings.histogram_every * 2
+        least = settings.every * max(2 * settings.histogram_every, _FEWEST_STEPS)
         # Without histograms, a window's end saves nothing but the rewriting of its rows.
         if settings.binning is None:
             return self._window_rows + self._rows >= DELIVERY_ROWS
@@ -221,7 +222,7 @@ class StepLog:
 
     def _wait(self) -> None:
         """Until the thread has caught up. A bare lock, since a signal handler may be calling."""
-        if self._stalled:
+        if self._stalled or not self._thread.is_alive():
             return
         done = threading.Lock()
         done.acquire()
@@ -250,6 +251,7 @@ class StepLog:
             except Exception as error:
                 self._attempt.warn(error)
             del job
+            self._attempt.show_life()
 
     def _deliver_if_overdue(self) -> None:
         """For a run that hangs, or is busy with something other than steps."""

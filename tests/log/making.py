@@ -1,5 +1,7 @@
 """A small training run, and what plain PyTorch says about its steps."""
 
+import time
+
 import torch
 from torch import nn
 
@@ -61,3 +63,11 @@ def assert_same(run, report):
         for column in ("lengths", "keys", "values"):
             a, b = (getattr(getattr(each, table), column) for each in (ours, theirs))
             assert a.tolist() == b.tolist(), (table, column)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
