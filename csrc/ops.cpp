@@ -1,4 +1,5 @@
 // The ops' schemas, argument checks and dispatch, on the LibTorch stable ABI.
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <vector>
@@ -125,6 +126,26 @@ void accumulate_many(std::vector<Tensor> inputs, Tensor table, std::vector<int64
   }
 }
 
+// Overwrites `record`.
+void difference(Tensor a, Tensor b, Tensor record, std::optional<Tensor> workspace) {
+  const TensorRef first = to_read(a, "a"), second = to_read(b, "b");
+  const int device = first.device;
+  check_has_kernels(device);
+  check_on(device, second, "b");
+  STD_TORCH_CHECK(
+      std::equal(first.sizes, first.sizes + first.rank, second.sizes, second.sizes + second.rank) &&
+          first.numel() > 0,
+      "expected two tensors of one shape that are not empty");
+  auto* const result =
+      records_of<Difference>(to_write(record, "the record"), "the record", 1, device);
+  const PairedViews views = paired_views(first, second);
+  if (device == kCpu) return cpu::difference(cpu_context(), views, result);
+  if constexpr (kHasCuda) {
+    cuda::difference(CudaDevice(device).context(), views, result,
+                     workspace_of(to_write(workspace, "the workspace"), device));
+  }
+}
+
 // Each of `sites` is [count, site state], and each of `histories` is [count, length, entry].
 void end_steps(std::vector<Tensor> sites, std::vector<Tensor> histories, int64_t every) {
   STD_TORCH_CHECK(every > 0, "expected every to be positive, but found ", every);
@@ -207,6 +228,8 @@ STABLE_TORCH_LIBRARY(pyhookext, library) {
       "accumulate_many(Tensor[] inputs, Tensor(a!) table, int[] rows, Tensor(b!)[] counters, "
       "int order=0, int bins=0, float low=0.0, float high=0.0, Tensor? loss_scale=None, "
       "Tensor(c!)? workspace=None) -> ()");
+  library.def(
+      "difference(Tensor a, Tensor b, Tensor(a!) record, Tensor(b!)? workspace=None) -> ()");
   library.def("end_step(Tensor(a!)[] sites, Tensor(b!)[] histories, int every) -> ()");
   library.def("store(Tensor input, Tensor(a!) slots, Tensor(b!) cursor, int advance) -> ()");
 }
@@ -214,6 +237,7 @@ STABLE_TORCH_LIBRARY(pyhookext, library) {
 STABLE_TORCH_LIBRARY_IMPL(pyhookext, CompositeExplicitAutograd, library) {
   library.impl("accumulate", TORCH_BOX(&accumulate));
   library.impl("accumulate_many", TORCH_BOX(&accumulate_many));
+  library.impl("difference", TORCH_BOX(&difference));
   library.impl("end_step", TORCH_BOX(&end_steps));
   library.impl("store", TORCH_BOX(&store));
 }

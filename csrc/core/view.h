@@ -71,6 +71,9 @@ struct View {
 
 namespace detail {
 
+// To sort axes by. Unsigned, so that a stride of 0 sorts outermost.
+inline uint64_t reach(int64_t stride) { return static_cast<uint64_t>(stride) - 1; }
+
 inline View view_without_axes(const Layout& tensor) {
   View view;
   view.data = tensor.data;
@@ -111,8 +114,7 @@ inline View view_in_memory_order(const Layout& tensor, const Layout* mask = null
   if (view.numel == 0) return view;
   if (mask) view.mask = static_cast<const uint8_t*>(mask->data);
 
-  // Unsigned, so that a stride of 0 sorts outermost.
-  const auto reach = [](const Axis& axis) { return static_cast<uint64_t>(axis.stride) - 1; };
+  using detail::reach;
   int count = 0;
   for (int64_t dim = 0; dim < tensor.rank; ++dim) {
     const int64_t mask_stride = mask && dim < mask->rank ? mask->strides[dim] : 0;
@@ -123,7 +125,7 @@ inline View view_in_memory_order(const Layout& tensor, const Layout* mask = null
       view.repeats *= axis.size;
     } else {
       int place = count++;
-      for (; place > 0 && reach(view.axes[place - 1]) > reach(axis); --place) {
+      for (; place > 0 && reach(view.axes[place - 1].stride) > reach(axis.stride); --place) {
         view.axes[place] = view.axes[place - 1];
       }
       view.axes[place] = axis;

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "core/accumulation.h"
+#include "core/difference.h"
+#include "core/paired_views.h"
 #include "core/ring.h"
 #include "core/site_state.h"
 #include "core/view.h"
@@ -15,6 +17,8 @@ namespace hx::cpu {
 void accumulate(const Context& context, const View& view, const Accumulation& into);
 
 void accumulate_many(const Context& context, const std::vector<Observation>& observations);
+
+void difference(const Context& context, const PairedViews& views, Difference* result);
 
 void end_step(const SiteTable& table, int64_t every);
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/binning.h"
+#include "core/difference.h"
 #include "core/elements.h"
 #include "core/ring.h"
 
@@ -100,8 +101,21 @@ struct Sweeps {
   Cast cast_to[kCastableTypes];
 };
 
+// Each adds two blocks to empty sums, which give the shifts and scales.
+template <class T>
+struct PairSweeps {
+  // For finite values that need no scale. It finds the largest gap, but not the largest values.
+  PairSums (*plain)(const T* a, const T* b, int count, PairSums empty);
+  PairSums (*careful)(const T* a, const T* b, int count, PairSums empty);
+};
+
 // The bases are the element types that are read in place; the others are converted block by block.
-struct InstructionSet : Sweeps<float>, Sweeps<double>, Sweeps<BFloat16>, Sweeps<Float16> {
+struct InstructionSet : Sweeps<float>,
+                        Sweeps<double>,
+                        Sweeps<BFloat16>,
+                        Sweeps<Float16>,
+                        PairSweeps<float>,
+                        PairSweeps<double> {
   const char* name;
 };
 

@@ -3,40 +3,11 @@
 // the linker may pick any file's copy of them.
 #pragma once
 
-#define HX_INLINE inline __attribute__((always_inline))
+#include "cpu/pair_sweep_impl.h"
+#include "cpu/vectors.h"
 
 namespace hx::cpu {
 namespace {
-
-template <class Element, int kBytes>
-struct VectorOf {
-  typedef Element type __attribute__((vector_size(kBytes)));
-};
-
-template <class Element, int kBytes>
-using Vector = typename VectorOf<Element, kBytes>::type;
-
-template <class V>
-HX_INLINE V load(const void* from) {
-  V vector;
-  __builtin_memcpy(&vector, from, sizeof(V));
-  return vector;
-}
-
-template <class V>
-HX_INLINE void store(V vector, void* to) {
-  __builtin_memcpy(to, &vector, sizeof(V));
-}
-
-template <class V>
-HX_INLINE V smaller(V a, V b) {
-  return a < b ? a : b;
-}
-
-template <class V>
-HX_INLINE V larger(V a, V b) {
-  return a > b ? a : b;
-}
 
 // For processors without a float16 conversion.
 template <int kVectorBytes>
@@ -86,7 +57,6 @@ struct Sweeper {
   static constexpr int kGroup = 4 * kLanes;
   // Sums are folded after this many additions, which bounds their rounding error.
   static constexpr int kFoldEvery = 16 * kGroup;
-  static constexpr int kPrefetchBytes = 2048;
 
   struct Group {
     Reals a, b, c, d;
@@ -366,7 +336,12 @@ constexpr Sweeps<T> kSweeps{Sweeper<Isa, T>::moments,
 // processor lacks.
 template <class Isa>
 constexpr InstructionSet instruction_set(const char* name) {
-  return {kSweeps<Isa, float>, kSweeps<Isa, double>, kSweeps<Isa, BFloat16>, kSweeps<Isa, Float16>,
+  return {kSweeps<Isa, float>,
+          kSweeps<Isa, double>,
+          kSweeps<Isa, BFloat16>,
+          kSweeps<Isa, Float16>,
+          kPairSweeps<Isa, float>,
+          kPairSweeps<Isa, double>,
           name};
 }
 

@@ -37,8 +37,6 @@ struct Shared {
   int table[kTableSlots];  // Only as much is allocated as the histogram needs.
 };
 
-// What every GPU grants without being asked.
-constexpr size_t kMaxSharedBytes = 48 * 1024, kMaxParameterBytes = 4096;
 static_assert(sizeof(Shared) <= kMaxSharedBytes);
 static_assert(sizeof(Params<VectorReader>) <= kMaxParameterBytes);
 static_assert(sizeof(Params<DenseReader>) <= 256, "a launch costs more with larger parameters");

@@ -16,6 +16,13 @@ namespace hx::cuda {
 constexpr int kThreadBits = 8;
 constexpr int kThreads = 1 << kThreadBits;
 constexpr int kBlocksPerMultiprocessor = 2;
+// What every GPU grants without being asked.
+constexpr size_t kMaxSharedBytes = 48 * 1024, kMaxParameterBytes = 4096;
+
+// As many as run at once.
+inline int resident_blocks(const Context& context) {
+  return lesser(context.multiprocessors * kBlocksPerMultiprocessor, kMaxBlocks);
+}
 
 // A thread's place in its block.
 struct ThreadCoord {
@@ -59,7 +66,7 @@ struct Geometry {
   dim3 grid(const Context& context) const {
     // A reduction across blocks takes about as long as this many steps.
     constexpr int64_t kStepsAlone = 4;
-    const int64_t blocks = lesser(context.multiprocessors * kBlocksPerMultiprocessor, kMaxBlocks);
+    const int64_t blocks = resident_blocks(context);
     const int64_t along_x = lesser(groups, blocks);
     const int64_t pieces = steps <= kStepsAlone ? 1 : lesser((steps + 1) / 2, blocks / along_x);
     return dim3(static_cast<unsigned>(along_x), static_cast<unsigned>(pieces));

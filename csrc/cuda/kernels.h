@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "core/accumulation.h"
+#include "core/difference.h"
+#include "core/paired_views.h"
 #include "core/ring.h"
 #include "core/site_state.h"
 #include "core/view.h"
@@ -25,7 +27,10 @@ struct Tickets {
 // For the reduction across blocks. Kernels that may run at the same time need one each.
 struct Workspace {
   Tickets tickets;
-  Moments of_block[kMaxBlocks];
+  union {
+    Moments of_block[kMaxBlocks];
+    Difference difference_of_block[kMaxBlocks];
+  };
   Moments of_piece[kMaxBlocks * kMaxWidth];
 };
 
@@ -44,6 +49,9 @@ void accumulate(const Context& context, const View& view, const Accumulation& in
 // One kernel takes several dozen dense tensors of the usual dtypes. Any other gets its own.
 void accumulate_many(const Context& context, const std::vector<Observation>& observations,
                      Workspace* workspace);
+
+void difference(const Context& context, const PairedViews& views, Difference* result,
+                Workspace* workspace);
 
 void end_step(const Context& context, const SiteTable& table, int64_t every);
 

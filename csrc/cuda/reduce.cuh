@@ -31,11 +31,12 @@ __device__ __forceinline__ void reduce_lanes(Summary<Real>& mine, ThreadCoord co
 
 // Merges `count` rows of one record per column, in a fixed order. Lane 0 finds the result in
 // `slots[coord.column]`. All threads must call it.
-__device__ __noinline__ inline void reduce_rows(const Moments* rows, int count, ThreadCoord coord,
-                                                Moments* slots) {
+template <class Record>
+__device__ __noinline__ void reduce_rows(const Record* rows, int count, ThreadCoord coord,
+                                         Record* slots) {
   const int takers = lesser(count, kMergeSlots / coord.width());
   if (coord.lane < takers) {
-    Moments mine = rows[coord.slot(coord.lane)];
+    Record mine = rows[coord.slot(coord.lane)];
 #pragma unroll 1
     for (int row = coord.lane + takers; row < count; row += takers) {
       mine = merged(mine, rows[coord.slot(row)]);
@@ -46,7 +47,7 @@ __device__ __noinline__ inline void reduce_rows(const Moments* rows, int count, 
   for (int left = takers; left > 1; left -= left / 2) {
     __syncthreads();
     if (coord.lane < left / 2) {
-      Moments& mine = slots[coord.slot(coord.lane)];
+      Record& mine = slots[coord.slot(coord.lane)];
       mine = merged(mine, slots[coord.slot(left - 1 - coord.lane)]);
     }
   }

@@ -1,38 +1,16 @@
 """How two tensors differ, from one pass over both."""
 
 import math
-import struct
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyhookext.errors import InvalidTypeError, InvalidValueError
-from pyhookext.kernels import native
-from pyhookext.kernels.difference_in_torch import difference_in_torch
-
-
-class Record(NamedTuple):
-    """The fields of csrc/core/difference.h. A spread is a population standard deviation."""
-
-    finite: int
-    mismatched: int
-    max_index: int
-    mean_a: float
-    mean_b: float
-    spread_a: float
-    spread_b: float
-    correlation: float
-    rms_difference: float
-    max_difference: float
-
-    @classmethod
-    def read(cls, words: Tensor) -> "Record":
-        return cls._make(struct.unpack("3q7d", struct.pack("10q", *words.tolist())))
-
-
-WORDS = len(Record._fields)
+from pyhookext.kernels import backends, native
+from pyhookext.kernels.difference_in_torch import WORDS, Record, difference_in_torch
+from pyhookext.kernels.streams import CudaStreamOrder, StreamOrder
+from pyhookext.kernels.workspace import workspace_for
 
 
 class Difference:
@@ -42,11 +20,12 @@ class Difference:
     """
 
     def __init__(self, words: Tensor) -> None:
-        self._words = words
+        self._words, self._streams = words, StreamOrder.on(words.device)
 
     @cached_property
     def _record(self) -> Record:
-        return Record.read(self._words)
+        with self._streams.exclusive():
+            return Record.read(self._words)
 
     @property
     def count(self) -> int:
@@ -109,4 +88,10 @@ def difference(a: Tensor, b: Tensor) -> Difference:
         )
     if a.numel() == 0:
         return Difference(torch.zeros(WORDS, dtype=torch.int64, device="cpu"))
-    return Difference(difference_in_torch(a, b))
+    if not backends.is_native(a.device):
+        return Difference(difference_in_torch(a, b))
+    words = torch.empty(WORDS, dtype=torch.int64, device=a.device)
+    streams = StreamOrder.on(a.device)
+    stream = streams.join() if isinstance(streams, CudaStreamOrder) else None
+    native.difference(a, b, words, workspace_for(a.device, stream) if a.is_cuda else None)
+    return Difference(words)

@@ -1,7 +1,9 @@
 """The `difference` op in plain torch ops, for devices without a kernel."""
 
 import math
+import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +14,30 @@ from pyhookext.kernels import moments
 _CHUNK_ELEMENTS = 2**18
 
 
+class Record(NamedTuple):
+    """The fields of csrc/core/difference.h. A spread is a population standard deviation."""
+
+    finite: int
+    mismatched: int
+    max_index: int
+    mean_a: float
+    mean_b: float
+    spread_a: float
+    spread_b: float
+    correlation: float
+    rms_difference: float
+    max_difference: float
+
+    @classmethod
+    def read(cls, words: Tensor) -> "Record":
+        return cls._make(struct.unpack("3q7d", struct.pack("10q", *words.tolist())))
+
+
+WORDS = len(Record._fields)
+
+
 def difference_in_torch(a: Tensor, b: Tensor) -> Tensor:
-    """The words of csrc/core/difference.h, for two tensors that are not empty."""
+    """The words of a `Record`, for two tensors that are not empty."""
     device = a.device if moments.real_dtype(a.device) == torch.float64 else "cpu"
     records, start = [], 0
     for pair in zip(_chunks(a.detach()), _chunks(b.detach()), strict=True):

@@ -59,11 +59,12 @@ if extension is not None:
         torch_internals.op_observers(),
     )
     accumulate_many = torch_internals.bare_op(torch.ops.pyhookext.accumulate_many.default)
+    difference = torch_internals.bare_op(torch.ops.pyhookext.difference.default)
     end_step = torch_internals.bare_op(torch.ops.pyhookext.end_step.default)
     store = torch_internals.bare_op(torch.ops.pyhookext.store.default)
 
     _library = torch.library.Library("pyhookext", "FRAGMENT")
-    for _op in ("accumulate", "accumulate_many", "end_step", "store"):
+    for _op in ("accumulate", "accumulate_many", "difference", "end_step", "store"):
         # Nothing here is differentiable, so callers need not pay for a detach.
         _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"pyhookext::{_op}", _check_devices, lib=_library)

@@ -14,6 +14,7 @@ from pyhookext import torch_internals
 from pyhookext.kernels import moments, native, site_state
 from pyhookext.kernels.accumulate_in_torch import Extras, accumulate_in_torch
 from pyhookext.kernels.binning import Binning, Bins, LogBins, bins_argument
+from pyhookext.kernels.difference_in_torch import WORDS, Record, difference_in_torch
 from pyhookext.kernels.state import State, zero_words
 from pyhookext.kernels.streams import refuse_while_capturing
 from pyhookext.kernels.workspace import new_workspace
@@ -92,6 +93,8 @@ def _wrong_answers(device: torch.device) -> Iterator[str]:
             yield name
     if not _many_agree(values, device, workspace):
         yield "many tensors"
+    if not _differences_agree(values, device, workspace):
+        yield "a difference"
     for name, (view, dtype) in _COPIES.items():
         x = view(values.to(device))
         slots = torch.zeros(2, x.numel(), dtype=dtype, device=device)
@@ -114,6 +117,19 @@ def _many_agree(values: Tensor, device: torch.device, workspace: Tensor) -> bool
         accumulate_in_torch(x, expected, 0, Extras())
         found = [*moments.unpack(row), counts.cpu()]
         if not all(map(_agree, found, [*expected.moments, expected.counters])):
+            return False
+    return True
+
+
+def _differences_agree(values: Tensor, device: torch.device, workspace: Tensor) -> bool:
+    words = zero_words(device, WORDS)
+    for a, b in (
+        (values, values.flip(0).bfloat16()),
+        (values.double().mul(1e200).T, values.half().T.contiguous()),
+    ):
+        native.difference(a.to(device), b.to(device), words, workspace)
+        pairs = zip(Record.read(words), Record.read(difference_in_torch(a, b)), strict=True)
+        if not all(math.isclose(*pair, rel_tol=1e-7, abs_tol=1e-12) for pair in pairs):
             return False
     return True
 

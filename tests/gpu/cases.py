@@ -5,9 +5,11 @@ import sys
 import torch
 
 import pyhookext as hx
+from pyhookext.kernels.difference import difference
 from pyhookext.kernels.ring import Ring
 from tests.cuda_inputs import COPIES, OBSERVATIONS
 from tests.inputs import CHANNELS, FLOATS
+from tests.pairs import PAIRS, assert_difference
 from tests.reference import assert_channels, assert_same_bits, assert_stats
 
 
@@ -37,6 +39,10 @@ def check_copy(device, x, dtype, slots):
     assert_same_bits(ring.read(0, x.numel()).cpu().view(x.shape), x.to(dtype))
 
 
+def check_difference(device, a, b):
+    assert_difference(difference(moved(a, device), moved(b, device)), a, b)
+
+
 def check_small_cases(device):
     assert hx.backend(device) != "torch"
     cases = [make() for make in (*OBSERVATIONS.values(), *CHANNELS.values())]
@@ -46,6 +52,8 @@ def check_small_cases(device):
     for make in COPIES.values():
         for dtype in FLOATS:
             check_copy(device, make(torch.float32), dtype, slots=2)
+    for make in PAIRS.values():
+        check_difference(device, *make())
 
 
 if __name__ == "__main__":

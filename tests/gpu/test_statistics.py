@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import pyhookext as hx
 from pyhookext import doctor
 from tests.cuda_inputs import COPIES, OBSERVATIONS
-from tests.gpu.cases import check_copy, check_statistics
+from tests.gpu.cases import check_copy, check_difference, check_statistics
 from tests.inputs import CHANNELS, FLOATS, HARD, some, tensors
+from tests.pairs import PAIRS
 from tests.reference import assert_stats
 from tests.support import ROOT, need_tool, run
 
@@ -46,6 +47,13 @@ def test_casts(hardware, case):
         for target in FLOATS:
             for slots in (1, 3):
                 check_copy(hardware.device, COPIES[case](source), target, slots)
+
+
+def test_differences(hardware):
+    for make in PAIRS.values():
+        check_difference(hardware.device, *make())
+    a = torch.randn(2**22 if hardware.device.type == "cuda" else 2**16)
+    check_difference(hardware.device, a, a.bfloat16())
 
 
 def test_any_layout(hardware):

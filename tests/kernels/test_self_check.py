@@ -30,6 +30,8 @@ FAULTS = {
     "a bin": ("accumulate", spoil_first(2, lambda counters: counters[3].add_(1)), "float32"),
     "a channel": ("accumulate", spoil_first(9, lambda words: words[-1].zero_()), "bfloat16 rows"),
     "one of many": ("accumulate_many", spoil_first(1, lambda w: w[-1].zero_()), "many tensors"),
+    "a place": ("difference", spoil_first(2, lambda words: words[2].add_(1)), "a difference"),
+    "a gap": ("difference", spoil_first(2, lambda words: words[-2].zero_()), "a difference"),
     "the step": ("end_step", lambda arguments: arguments[0][0][0, -1].zero_(), "float32"),
     "a slot": ("store", spoil_first(1, lambda slots: slots[-1].add_(1)), "a cast"),
     "the cursor": ("store", spoil_first(2, lambda cursor: cursor[1].add_(1)), "a cast"),

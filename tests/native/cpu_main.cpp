@@ -24,6 +24,10 @@ struct Kernels {
     hx::cpu::accumulate_many(context, observations);
   }
 
+  void difference(const hx::PairedViews& views, hx::Difference* result) const {
+    hx::cpu::difference(context, views, result);
+  }
+
   void end_step(const hx::SiteTable& table, int64_t every) const {
     hx::cpu::end_step(table, every);
   }

@@ -30,6 +30,11 @@ struct Kernels {
     check_tickets(0);
   }
 
+  void difference(const hx::PairedViews& views, hx::Difference* result) const {
+    hx::cuda::difference(context, views, result, &workspaces[0]);
+    check_tickets(0);
+  }
+
   void check_tickets(int stream) const {
     const hx::cuda::Tickets zero{};
     if (std::memcmp(&workspaces[stream].tickets, &zero, sizeof(zero))) {

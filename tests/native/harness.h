@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "core/accumulation.h"
+#include "core/difference.h"
+#include "core/paired_views.h"
 #include "core/ring.h"
 #include "core/site_state.h"
 #include "core/view.h"
@@ -165,10 +167,19 @@ void serve_store(const Kernels& kernels) {
   write_array(cursor);
 }
 
+template <class Kernels>
+void serve_difference(const Kernels& kernels) {
+  const Tensor a, b;
+  std::vector<hx::Difference> result(1);
+  kernels.difference(hx::paired_views(a.layout(), b.layout()), result.data());
+  write_array(result);
+}
+
 // Answers cases until the input ends.
 template <class Kernels>
 [[noreturn]] void serve(const Kernels& kernels) {
-  void (*const kinds[])(const Kernels&) = {serve_accumulate, serve_store, serve_steps, serve_many};
+  void (*const kinds[])(const Kernels&) = {serve_accumulate, serve_store, serve_steps, serve_many,
+                                           serve_difference};
   while (true) kinds[read_value<int64_t>()](kernels);
 }
 

@@ -12,8 +12,10 @@ import torch
 import pyhookext as hx
 from pyhookext.kernels import moments, site_state
 from pyhookext.kernels.binning import LogBins, binning_for
+from pyhookext.kernels.difference import Difference
 from pyhookext.kernels.state import State
 from tests.inputs import CHANNELS, FLOATS, HARD
+from tests.pairs import PAIRS, assert_difference
 from tests.reference import assert_channels, assert_same_bits, assert_stats
 from tests.support import ROOT
 
@@ -114,6 +116,12 @@ def check_copies(command, cases, slots=2):
         assert next(answers).view(torch.int64).tolist() == [1, 0]
 
 
+def check_differences(command, pairs):
+    request = b"".join(integers(4) + encode_tensor(a) + encode_tensor(b) for a, b in pairs)
+    for (a, b), words in zip(pairs, exchange(command, request), strict=True):
+        assert_difference(Difference(words.view(torch.int64)), a, b)
+
+
 def check_steps(command, x, dim):
     """Five steps, of which every other counts, with two streams that write at once in each."""
     x, scales = x.clone(), (4.0, 1.0, 0.3, 1.0, 1.0)
@@ -153,3 +161,4 @@ def check_hard_inputs(command):
     check_copies(command, copies + casts)
     for dim in (None, 1):
         check_steps(command, torch.randn(1_500, 33), dim)
+    check_differences(command, [make() for make in PAIRS.values()])

@@ -141,7 +141,7 @@ def compiled(tmp_path_factory):
 @pytest.mark.slow
 def test_no_architecture_spills(compiled):
     entries = re.findall(r"entry function '\w+' for 'sm_(\d+)'", compiled.report)
-    assert sorted(map(int, entries)) == sorted(compiled.toolkit.architectures * 10)
+    assert sorted(map(int, entries)) == sorted(compiled.toolkit.architectures * 11)
     uses = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", compiled.report)
     assert set(uses) == {"0"}
 

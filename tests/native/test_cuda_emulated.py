@@ -14,7 +14,7 @@ from tests.native import harness
 from tests.support import ROOT, need_tool, run
 
 pytestmark = pytest.mark.slow
-KERNELS = ("csrc/cuda/accumulate.cu", "csrc/cuda/store.cu")
+KERNELS = ("csrc/cuda/accumulate.cu", "csrc/cuda/difference.cu", "csrc/cuda/store.cu")
 FLAGS = """
     -std=c++17 -O1 -g1 -Wall -Wextra -Werror -Wno-unknown-pragmas -pthread -ffp-contract=off
     -fno-strict-aliasing -Itests/native/emulated -Icsrc
@@ -84,6 +84,8 @@ def test_any_layout(asan):
     collect()
     harness.check_statistics([asan, "2", "forwards"], cases)
     harness.check_copies([asan, "2", "forwards"], [(x, x.dtype) for x, *_ in cases])
+    pairs = [(x, x.flip(0).contiguous().half()) for x, *_ in cases[:20]]
+    harness.check_differences([asan, "5", "backwards"], pairs)
 
 
 def test_the_order_of_blocks_changes_no_bit(asan):
@@ -118,6 +120,7 @@ SMALL_CASES = {
         command, [torch.randn(9), torch.ones(17 * STEP)], True
     ),
     "streams": lambda command: harness.check_steps(command, torch.randn(30, 4), 1),
+    "difference": lambda command: harness.check_differences(command, [torch.randn(2, 2_100)]),
     "ring": lambda command: harness.check_copies(command, [(torch.randn(2_048), torch.float32)]),
 }
 

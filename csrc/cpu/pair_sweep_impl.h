@@ -1,0 +1,89 @@
+// The inner loop of the `difference` op. Only sweep_impl.h includes this.
+#pragma once
+
+#include "cpu/vectors.h"
+
+namespace hx::cpu {
+namespace {
+
+// All arithmetic is in float64, which still keeps up with the memory that two tensors take.
+template <class Isa, class T>
+struct PairSweeper {
+  using Doubles = Vector<double, Isa::kBytes>;
+  using Words = Vector<int64_t, Isa::kBytes>;
+
+  static constexpr int kLanes = Isa::kBytes / sizeof(double);
+  static constexpr int kLine = 64 / sizeof(T);
+
+  static HX_INLINE Doubles widened(const T* from) {
+    Doubles values;
+    for (int lane = 0; lane < kLanes; ++lane) values[lane] = from[lane];
+    return values;
+  }
+
+  static HX_INLINE Doubles magnitude(Doubles x) { return (Doubles)((Words)x & INT64_MAX); }
+
+  struct Operand {
+    Doubles shifted{}, squares{}, largest{};
+
+    HX_INLINE void write(OperandSums& to) const {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        to.shifted += shifted[lane];
+        to.squares += squares[lane];
+        to.largest = greater<double>(to.largest, largest[lane]);
+      }
+    }
+  };
+
+  template <bool kCareful>
+  static PairSums sweep(const T* from_a, const T* from_b, int count, PairSums sums) {
+    Operand of_a, of_b, of_gap;
+    Doubles products{};
+    Words finite{}, mismatched{};
+    for (int line = 0; line < count; line += kLine) {
+      __builtin_prefetch(reinterpret_cast<const char*>(from_a + line) + kPrefetchBytes);
+      __builtin_prefetch(reinterpret_cast<const char*>(from_b + line) + kPrefetchBytes);
+#pragma GCC unroll 2
+      for (int i = line; i < line + kLine; i += kLanes) {
+        const Doubles a = widened(from_a + i), b = widened(from_b + i);
+        Doubles x = a - sums.a.shift, y = b - sums.b.shift, gap = a - b;
+        if constexpr (kCareful) {
+          // Halved, no two finite values have an infinite sum, and none is the stand-in for NaN.
+          using Limits = std::numeric_limits<double>;
+          constexpr double kInfinity = Limits::infinity(), kForNan = Limits::max();
+          const Doubles half_a = a * 0.5, half_b = b * 0.5;
+          const auto kept = magnitude(half_a) + magnitude(half_b) < kInfinity;
+          const auto differ = (a == a ? half_a : kForNan) != (b == b ? half_b : kForNan);
+          finite = kept ? finite + 1 : finite;
+          mismatched = kept ? mismatched : differ ? mismatched + 1 : mismatched;
+          of_a.largest = larger(of_a.largest, kept ? magnitude(a) : 0);
+          of_b.largest = larger(of_b.largest, kept ? magnitude(b) : 0);
+          x = kept ? a * sums.a.scale - sums.a.shift : 0;
+          y = kept ? b * sums.b.scale - sums.b.shift : 0;
+          gap = kept ? gap : 0;
+        }
+        of_gap.largest = larger(magnitude(gap), of_gap.largest);
+        if constexpr (kCareful) gap *= sums.gap.scale;
+        of_a.shifted += x, of_a.squares += x * x;
+        of_b.shifted += y, of_b.squares += y * y;
+        of_gap.squares += gap * gap;
+        products += x * y;
+      }
+    }
+    of_a.write(sums.a), of_b.write(sums.b), of_gap.write(sums.gap);
+    sums.finite = kCareful ? 0 : count;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      sums.products += products[lane];
+      sums.finite += finite[lane];
+      sums.mismatched += mismatched[lane];
+    }
+    return sums;
+  }
+};
+
+template <class Isa, class T>
+constexpr PairSweeps<T> kPairSweeps{PairSweeper<Isa, T>::template sweep<false>,
+                                    PairSweeper<Isa, T>::template sweep<true>};
+
+}  // namespace
+}  // namespace hx::cpu
