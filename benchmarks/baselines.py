@@ -40,6 +40,18 @@ def same_figures(x: Tensor) -> tuple[Tensor, ...]:
     return *same_moments(x), torch.bincount(keys, minlength=2**14)
 
 
+def same_difference(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+    """Every figure of `Difference`, in the tensors' own precision, with no sync."""
+    finite = a.isfinite() & b.isfinite()
+    agree = finite | (a == b) | (a.isnan() & b.isnan())
+    a, b, count = a.where(finite, 0), b.where(finite, 0), finite.sum()
+    mean_a, mean_b, gaps = a.sum() / count, b.sum() / count, (a - b).abs()
+    x, y = (a - mean_a).where(finite, 0), (b - mean_b).where(finite, 0)
+    correlation = x.dot(y) / (x.norm() * y.norm())
+    norms = a.norm(), b.norm(), gaps.norm()
+    return count, (~agree).sum(), mean_a, mean_b, *norms, correlation, *gaps.max(0)
+
+
 def hook_leaves(model: nn.Module, see: Callable[[Tensor], Any], gradients: bool = False) -> None:
     def see_gradient(gradient: Tensor) -> None:
         see(gradient)

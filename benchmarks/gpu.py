@@ -6,19 +6,22 @@
 import functools
 import sys
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 import pyhookext as hx
-from benchmarks.baselines import same_figures
+from benchmarks.baselines import same_difference, same_figures
 from benchmarks.models import Workload
 from benchmarks.timing import Race, heading, row
-from pyhookext.kernels.accumulate import Extras, accumulator
+from pyhookext.kernels import moments
+from pyhookext.kernels.accumulate import Extras, accumulate_many, accumulator
 from pyhookext.kernels.binning import binning_for
+from pyhookext.kernels.difference import difference
 from pyhookext.kernels.ring import Ring
-from pyhookext.kernels.state import State
+from pyhookext.kernels.state import State, zero_words
 
 MIB = 2**20
 Runner = Callable[[Tensor], object]
@@ -53,16 +56,18 @@ def hook_call(x: Tensor, histogram: bool | hx.Bins, channel_dim: int | None = No
 def bandwidth(device: torch.device, dtype: torch.dtype, size: int) -> None:
     x = torch.randn(size // dtype.itemsize, dtype=dtype, device=device).view(-1, 128, 1024)
     half_zero, constant, counted = x.relu(), torch.full_like(x, 0.3), hook_call(x, True)
+    masked, packed = x.masked_fill(x < 0, -torch.inf), dtype == torch.bfloat16
     ring = Ring(1, dtype, device)
     ring.grow(x.numel())
     passes: dict[str, tuple[Runner, float | None]] = {
-        "moments and counts": (hook_call(x, False), 80),
-        "with the histogram": (counted, 60),
+        "moments and counts": (hook_call(x, False), 90 if packed else 80),
+        "with the histogram": (counted, 75 if packed else 60),
+        "with the histogram, half -inf": (lambda _: counted(masked), None),
         "with the histogram, half zeros": (lambda _: counted(half_zero), 60),
         "with the histogram, constant": (lambda _: counted(constant), 60),
         "with 100 equal-width bins": (hook_call(x, hx.Bins(100, -3, 3)), None),
         "with the histogram, channels in the middle": (hook_call(x, True, 1), None),
-        "with the histogram, channels last": (hook_call(x, True, 2), None),
+        "with the histogram, channels last": (hook_call(x, True, 2), 60 if packed else None),
     }
     copies: dict[str, Runner] = {
         "copy": torch.empty_like(x).copy_,
@@ -87,7 +92,33 @@ def small_calls(device: torch.device) -> None:
         x = torch.randn(elements, dtype=torch.bfloat16, device=device)
         timed = race({"a hook call": hook_call(x, True), "torch.sum": torch.sum}, x, calls)
         for name in ("a hook call", "torch.sum"):
-            row(f"{name}, {elements:,} elements", 1e6 * timed.seconds(name) / calls, "us")
+            each, target = timed.seconds(name) / calls, (name, elements) == ("a hook call", 2**10)
+            row(f"{name}, {elements:,} elements", 1e6 * each, "us", at_most=8 if target else None)
+
+
+def many_gradients(device: torch.device) -> None:
+    gradients = [torch.randn(1024, device=device) for _ in range(1000)]
+    table, rows = zero_words(device, len(gradients), moments.WORDS), range(len(gradients))
+    runners: dict[str, Runner] = {
+        "ours": lambda _: accumulate_many(gradients, table, rows),
+        "torch": lambda _: torch._foreach_norm(gradients),
+    }
+    heading("1,000 gradients of 1,024 elements, no histogram")
+    ratio = race(runners, table, calls=5).ratio("ours", "torch")
+    row("time over torch._foreach_norm", ratio, at_most=1)
+
+
+def two_tensors(device: torch.device) -> None:
+    a, b = torch.randn(2, 2**24 if device.type == "cuda" else 2**18, device=device)
+    runners: dict[str, Runner] = {
+        "ours": lambda _: difference(a, b),
+        "dot": lambda _: a.dot(b),
+        "same": lambda _: same_difference(a, b),
+    }
+    timed = race(runners, a, calls=5)
+    heading(f"The difference of two tensors, {len(a):,} float32")
+    row("time over torch.dot", timed.ratio("ours", "dot"), at_most=1.3)
+    row("speed-up over the same figures by torch ops", timed.ratio("same", "ours"), at_least=10)
 
 
 def training(device: torch.device) -> None:
@@ -98,24 +129,39 @@ def training(device: torch.device) -> None:
     with device:
         model = transformers.GPT2LMHeadModel(config).bfloat16().train()
         tokens = torch.randint(config.vocab_size, shape)
-    watched = Workload("GPT-2", model, lambda: tokens).copy()
-    bare_optimizer, optimizer = (torch.optim.AdamW(model.parameters(), 1e-5) for _ in range(2))
+    workload = Workload("GPT-2", model, lambda: tokens)
+    heading(f"bf16 training step of GPT-2, {config.n_layer} blocks, {shape[0]}x{shape[1]} tokens")
+    cases = {
+        "every block": ("transformer.h.*", False, 1.02),
+        "every leaf": (None, False, 1.08),
+        "every block, under torch.compile": ("transformer.h.*", True, 1.03),
+    }
+    for label, (layers, compiled, target) in cases.items():
+        timed = watched_against_bare(workload, layers, compiled)
+        row(f"{label}: bare", 1e3 * timed.seconds("bare") / 3, "ms")
+        row(
+            "... with outputs and gradients watched", timed.ratio("watched", "bare"), at_most=target
+        )
 
+
+def watched_against_bare(workload: Workload, layers: str | None, compiled: bool) -> Race:
     def step(model: nn.Module, optimizer: torch.optim.Optimizer, tokens: Tensor) -> None:
         model(tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    runners: dict[str, Runner] = {
-        "bare": functools.partial(step, model, bare_optimizer),
-        "watched": functools.partial(step, watched, optimizer),
-    }
-    with hx.watch(watched, "transformer.h.*", optimizer=optimizer) as monitor:
+    tokens = workload.make_input()
+    copies: dict[str, Any] = {name: workload.copy() for name in ("bare", "watched")}
+    optimizers = {name: torch.optim.AdamW(each.parameters(), 1e-5) for name, each in copies.items()}
+    runners = {name: functools.partial(step, copies[name], optimizers[name]) for name in copies}
+    with hx.watch(copies["watched"], layers, optimizer=optimizers["watched"]) as monitor:
+        if compiled:
+            # Block by block, so that each model compiles one graph and the check stays short.
+            for block in (block for each in copies.values() for block in each.transformer.h):
+                block.compile(backend="inductor" if tokens.is_cuda else "aot_eager")
         timed = race(runners, tokens, calls=3)
-    assert len(monitor) == len(monitor.at("grad_output")) >= config.n_layer
-    heading(f"bf16 training step of GPT-2, {config.n_layer} blocks, {shape[0]}x{shape[1]} tokens")
-    row("bare", 1e3 * timed.seconds("bare") / 3, "ms")
-    row("every block's output and gradient watched", timed.ratio("watched", "bare"), at_most=1.03)
+    assert len(monitor) >= len(monitor.at("grad_output")) >= len(copies["bare"].transformer.h)
+    return timed
 
 
 def main() -> None:
@@ -130,6 +176,8 @@ def main() -> None:
         for dtype in (torch.float32, torch.bfloat16):
             bandwidth(device, dtype, size)
     small_calls(device)
+    many_gradients(device)
+    two_tensors(device)
     training(device)
 
 

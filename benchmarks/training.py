@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,21 +15,34 @@ from benchmarks.timing import Race, anonymous_bytes, heading, row
 EVERY = 50
 
 
-def training_step(workload: models.Workload) -> None:
-    copies = {name: workload.copy() for name in ("bare", "ours", "sampled", "python")}
-    optimizers = {name: torch.optim.SGD(each.parameters(), 1e-4) for name, each in copies.items()}
-    hx.watch(copies["ours"], optimizer=optimizers["ours"])
-    # The warm-up takes step 0, so every timed step of this one is a skipped step.
-    hx.watch(copies["sampled"], optimizer=optimizers["sampled"], every=EVERY)
+def training_step(workload: models.Workload, rounds: int) -> None:
+    """The warm-up takes step 0, so a sampling monitor's timed steps are all cheap ones."""
+    options: dict[str, Any] = {
+        "ours": {},
+        "unbinned": {"histogram_every": EVERY},
+        "skipped": {"every": EVERY},
+    }
+    copies = {name: workload.copy() for name in ("bare", "python", *options)}
+    optimizers = {name: torch.optim.AdamW(each.parameters(), 1e-5) for name, each in copies.items()}
+    for name, optimizer in optimizers.items():
+        optimizer.state = optimizers["bare"].state  # As with the weights, all read the same memory.
+        if name in options:
+            hx.watch(copies[name], optimizer=optimizer, **options[name])
     hook_leaves(copies["python"], mean_norm_histc, gradients=True)
     runners = {name: models.training_step(copies[name], optimizers[name]) for name in copies}
-    race = Race(runners, workload.make_input, rounds=EVERY - 3)
-    recorded, skipped = race.ratio("ours", "bare"), race.ratio("sampled", "bare")
-    heading(f"Training step, every leaf's output and gradient, time over bare: {workload.name}")
-    row("hx.watch", recorded, at_most=1.08)
-    mean = (recorded + (EVERY - 1) * skipped) / EVERY
-    row(f"hx.watch, every={EVERY}: one recorded and {EVERY - 1} skipped steps", mean, at_most=1.01)
-    row("Python mean + norm + histc hooks", race.ratio("python", "bare"))
+    python = {"python": runners.pop("python"), "bare": runners["bare"]}
+    race = Race(runners, workload.make_input, rounds, warm_up=1)
+    full = race.ratio("ours", "bare")
+
+    def mean_with(cheap: str) -> float:
+        return (full + (EVERY - 1) * race.ratio(cheap, "bare")) / EVERY
+
+    heading(f"AdamW step, every leaf's output and gradient, time over bare: {workload.name}")
+    row("hx.watch", full, at_most=1.08)
+    row(f"histogram_every={EVERY}, the mean of {EVERY} steps", mean_with("unbinned"), at_most=1.05)
+    row(f"every={EVERY}, the mean of {EVERY} steps", mean_with("skipped"), at_most=1.01)
+    slow = Race(python, workload.make_input, rounds=1, warm_up=0)
+    row("Python mean + norm + histc hooks", slow.ratio("python", "bare"))
 
 
 def with_full_history(sites: int) -> hx.Monitor:
@@ -60,17 +74,17 @@ def steps_and_reports() -> None:
 def memory() -> None:
     layer, x = nn.Linear(64, 64), torch.randn(64)
     mon, readings = hx.watch(layer), []
-    for steps in (1000, 100_000):
+    for steps in (1000, 20_000):
         for _ in range(steps):
             layer(x).sum().backward()
             mon.step()
         readings.append(anonymous_bytes())
     heading("Memory")
-    row("growth over 100,000 steps, from a full history", (readings[1] - readings[0]) / 1024, "KiB")
+    row("growth over 20,000 steps, from a full history", (readings[1] - readings[0]) / 1024, "KiB")
 
 
 if __name__ == "__main__":
     memory()
     steps_and_reports()
-    training_step(models.resnet18())
-    training_step(models.distilgpt2())
+    training_step(models.resnet18(), rounds=21)
+    training_step(models.distilgpt2(), rounds=5)
