@@ -35,6 +35,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", instruction_sets, "Those this processor runs, fastest first.");
   module.def("use_instruction_set", use_instruction_set);
   module.def("direct_accumulate", hx::direct_accumulate);
+  module.def("bound_accumulate", hx::bound_accumulate);
+  module.def("direct_summarise", hx::direct_summarise);
 #ifdef __clang__
   module.attr("compiler") = "clang " __clang_version__;
 #else

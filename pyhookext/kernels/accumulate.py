@@ -1,9 +1,10 @@
 """Adds a dense tensor to a state, natively where there is a kernel."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from pyhookext.kernels import backends, moments, native
@@ -13,9 +14,16 @@ from pyhookext.kernels.state import State
 from pyhookext.kernels.streams import CudaStreamOrder, StreamOrder
 from pyhookext.kernels.workspace import workspace_for
 
-__all__ = ["Accumulator", "Extras", "accumulate_many", "accumulator"]
+__all__ = [
+    "Accumulator",
+    "Extras",
+    "accumulate_many",
+    "accumulator",
+    "plain_accumulator",
+    "summarise_on_cpu",
+]
 
-_NO_EXTRAS = Extras()
+_CPU, _NO_EXTRAS = torch.device("cpu"), Extras()
 
 
 class Accumulator(Protocol):
@@ -49,6 +57,33 @@ def accumulator(state: State) -> Accumulator:
             op(tensor, words, counters, order)
 
     return add
+
+
+def plain_accumulator(state: State) -> Callable[[Tensor, int], bool]:
+    """The shortest way from a hook: it adds a tensor only if that is plain, and says whether."""
+    add = accumulator(state)
+
+    def try_add(tensor: Tensor, order: int) -> bool:
+        if plain := native.is_plain(tensor):
+            add(tensor, order)
+        return plain
+
+    if not (state.words.is_cpu and backends.is_native(_CPU)):
+        return try_add
+    assert native.extension is not None
+    bound = state.words, state.counters, *bins_argument(state.binning)
+    return native.extension.bound_accumulate(try_add, native.observers, *bound)  # type: ignore[no-any-return]
+
+
+def summarise_on_cpu(tensor: Tensor, binning: Binning | None) -> bytearray | None:
+    """The words and counters of a new state, or None unless `tensor` is plain and on the CPU.
+
+    Making two tensors to hold them would take longer than the pass over a small input.
+    """
+    if not (tensor.is_cpu and backends.is_native(_CPU)):
+        return None
+    counters = binning.n + 2 if binning else 0
+    return native.summarise(tensor, counters, *bins_argument(binning))  # type: ignore[no-any-return]
 
 
 def accumulate_many(

@@ -67,6 +67,7 @@ class LogBins:
 
 
 Binning = Bins | LogBins
+_LOG_BINS = LogBins()
 
 
 def binning_for(histogram: bool | Bins | None) -> Binning | None:
@@ -74,7 +75,7 @@ def binning_for(histogram: bool | Bins | None) -> Binning | None:
     if isinstance(histogram, Bins):
         return histogram
     if histogram is None or isinstance(histogram, bool):
-        return LogBins() if histogram else None
+        return _LOG_BINS if histogram else None
     raise InvalidTypeError(
         f"Expected histogram to be True, False or hx.Bins(n, low, high), but found {histogram!r}."
     )

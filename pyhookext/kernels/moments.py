@@ -27,6 +27,7 @@ WORDS = len(Moments._fields)
 COUNTS = Moments._fields.index("mean")
 NONFINITE = slice(Moments._fields.index("nan"), COUNTS)
 _AS_WORDS, _AS_FIELDS = struct.Struct(f"{WORDS}q"), struct.Struct(f"{COUNTS}q{WORDS - COUNTS}d")
+unpack_bytes = _AS_FIELDS.unpack_from
 
 
 @functools.cache
@@ -52,7 +53,7 @@ def unpack(words: Tensor, real: torch.dtype = torch.float64) -> Moments:
 
 def unpack_to_numbers(words: Tensor) -> tuple[Any, ...]:
     """The fields of one record in the host's layout, without a torch op for each."""
-    return _AS_FIELDS.unpack_from(_AS_WORDS.pack(*words.tolist()[:WORDS]))
+    return unpack_bytes(_AS_WORDS.pack(*words.tolist()[:WORDS]))
 
 
 def pack(moments: Moments, real: torch.dtype = torch.float64) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from pyhookext import torch_internals
 from pyhookext.errors import InvalidValueError
@@ -16,6 +17,16 @@ _DTYPE_NAMES = """
 """
 # What the ops read, as in csrc/core/elements.h.
 DTYPES = frozenset(getattr(torch, name) for name in _DTYPE_NAMES.split())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel can read `tensor` as it is."""
+    return (
+        type(tensor) is Tensor
+        and tensor.dtype in DTYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_meta)
+    )
 
 
 def _why_missing() -> str:
@@ -43,7 +54,7 @@ def _load() -> tuple[ModuleType | None, str]:
 def _check_devices(*arguments: object) -> None:
     """All that the ops do on fake and meta tensors, since they return nothing."""
     flat = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
-    devices = {str(each.device) for each in flat if isinstance(each, torch.Tensor)}
+    devices = {str(each.device) for each in flat if isinstance(each, Tensor)}
     if len(devices) > 1:
         raise InvalidValueError(
             f"Expected the input and its state on one device, but found {sorted(devices)}."
@@ -53,11 +64,12 @@ def _check_devices(*arguments: object) -> None:
 extension, missing_because = _load()
 
 if extension is not None:
-    # It skips the dispatcher, unless a dispatch mode or the profiler is there to see the op.
+    # These skip the dispatcher, unless a dispatch mode or the profiler is there to see the op.
+    observers = torch_internals.op_observers()
     accumulate = extension.direct_accumulate(
-        torch_internals.bare_op(torch.ops.pyhookext.accumulate.default),
-        torch_internals.op_observers(),
+        torch_internals.bare_op(torch.ops.pyhookext.accumulate.default), observers
     )
+    summarise = extension.direct_summarise(observers)
     accumulate_many = torch_internals.bare_op(torch.ops.pyhookext.accumulate_many.default)
     difference = torch_internals.bare_op(torch.ops.pyhookext.difference.default)
     end_step = torch_internals.bare_op(torch.ops.pyhookext.end_step.default)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,7 +12,12 @@ import torch
 from torch import Tensor
 
 from pyhookext.kernels import backends, moments, native, site_state
-from pyhookext.kernels.accumulate import Accumulator, accumulate_many, accumulator
+from pyhookext.kernels.accumulate import (
+    Accumulator,
+    accumulate_many,
+    accumulator,
+    plain_accumulator,
+)
 from pyhookext.kernels.accumulate_in_torch import merging
 from pyhookext.kernels.binning import Binning
 from pyhookext.kernels.state import State, zero_words
@@ -33,8 +38,18 @@ class SiteBuffers:
 
     @cached_property
     def add_without_histogram(self) -> Accumulator:
-        state = self.state
-        return accumulator(replace(state, counters=None, binning=None, part_of=state.streams))
+        return accumulator(self._without_histogram())
+
+    @cached_property
+    def try_add(self) -> Callable[[Tensor, int], bool]:
+        return plain_accumulator(self.state)
+
+    @cached_property
+    def try_add_without_histogram(self) -> Callable[[Tensor, int], bool]:
+        return plain_accumulator(self._without_histogram())
+
+    def _without_histogram(self) -> State:
+        return replace(self.state, counters=None, binning=None, part_of=self.state.streams)
 
 
 class Batch(NamedTuple):

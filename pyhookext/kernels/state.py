@@ -54,6 +54,12 @@ class State:
             None if channels is None else zero_words(device, channels, moments.WORDS),
         )
 
+    @classmethod
+    def from_bytes(cls, memory: bytearray, binning: Binning | None) -> "State":
+        """From the words of bare moments, and the counters after them."""
+        words = torch.frombuffer(memory, dtype=torch.int64)
+        return cls(words[: moments.WORDS], words[moments.WORDS :] if binning else None, binning)
+
     @property
     def moments(self) -> moments.Moments:
         return moments.unpack(self.words, self.real)

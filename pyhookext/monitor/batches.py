@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from pyhookext.errors import InvalidValueError
 from pyhookext.hooks.sink import UnobservableError
+from pyhookext.kernels.backends import is_native
 from pyhookext.kernels.native import DTYPES
 from pyhookext.kernels.site_table import Batch, SiteTable
 from pyhookext.monitor.parameters import Parameter, has_values
@@ -30,10 +32,14 @@ class ParameterBatches:
         """Where it is only `checking` for NaN, a rank's own term will do, and nothing is said."""
         self._recorder, self._at, self._checking = recorder, at, checking
         self._listing: list[Parameter] = []
+        self._types: list[type] = []
         self._kinds: list[Any] = []
         self._launches: list[_Launch] = []
         # Whether every tensor that is there can be read as it is.
         self._plain = False
+        # Whether one native call takes them all. It writes nothing if one has changed its device
+        # or layout, and notices that far sooner than Python can.
+        self._op_checks = False
         self._added_in = -1
         self._before: list[tuple[_Launch, Tensor | None]] = []
 
@@ -55,14 +61,14 @@ class ParameterBatches:
             for launch, counters in self._before:
                 launch.table.take_back(launch.batch, counters)
         parts = [each for each in tensors if each is not None]
-        kinds = [
-            *map(type, tensors),
-            *map(_DEVICE, parts),
-            *map(_DTYPE, parts),
-            *map(_LAYOUT, parts),
-        ]
-        if not (self._plain and listing is self._listing and kinds == self._kinds):
-            self._listing, self._kinds = listing, kinds
+        types = list(map(type, tensors))
+        as_planned = self._plain and listing is self._listing and types == self._types
+        if as_planned and self._op_checks and not replacing:
+            with contextlib.suppress(RuntimeError, InvalidValueError):
+                return self._launch(parts, loss_scale, excused)
+        kinds = [*map(_DEVICE, parts), *map(_DTYPE, parts), *map(_LAYOUT, parts)]
+        if not (as_planned and kinds == self._kinds):
+            self._listing, self._types, self._kinds = listing, types, kinds
             parts = self._plan(tensors)
         if replacing:
             self._added_in = recorder.step
@@ -70,6 +76,10 @@ class ParameterBatches:
                 (each, each.table.copy_counters(each.batch) if recorder.binned else None)
                 for each in self._launches
             ]
+        return self._launch(parts, loss_scale, excused)
+
+    def _launch(self, parts: list[Tensor], loss_scale: Tensor | None, excused: bool) -> None:
+        recorder = self._recorder
         for table, batch, places, sites in self._launches:
             order = 0 if excused else recorder.orders(len(batch.rows))
             scale = scale_on(table.device, loss_scale)
@@ -105,6 +115,7 @@ class ParameterBatches:
             self._launches.append(
                 _Launch(table, batch, slice(done, done := done + len(sites)), sites)
             )
+        self._op_checks = len(self._launches) == 1 and is_native(self._launches[0].table.device)
         return [part for _, part in pairs]
 
     def _parts(self, parameter: Parameter, tensor: Tensor) -> list[Tensor]:

@@ -23,7 +23,7 @@ from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.channels import ChannelChooser
 from pyhookext.record.record import LEARNING_RATE, RunEvent, SiteInfo
 from pyhookext.statistics.masks import fits
-from pyhookext.statistics.values import dense_parts, dense_whole, is_plain
+from pyhookext.statistics.values import dense_parts, dense_whole
 from pyhookext.torch_internals import sharding
 
 _PARTIAL = (
@@ -99,12 +99,12 @@ class Recorder(Sink):
         if site == self.last_site and not tensor.is_inference():
             self.last_tensor = weakref.ref(tensor)
             self.last_version = torch_internals.version(tensor)
-        if recorded and not (scaled or call.mask or self.settings.channels) and is_plain(tensor):
-            recorded.seen |= not self.paused
+        if recorded and not (scaled or call.mask or self.settings.channels):
             buffers = recorded.buffers
-            add = buffers.add if self.binned else buffers.add_without_histogram
-            add(tensor, next(self._orders))
-            return
+            try_add = buffers.try_add if self.binned else buffers.try_add_without_histogram
+            if try_add(tensor, next(self._orders)):
+                recorded.seen |= not self.paused
+                return
         scale = torch_internals.loss_scale(self.scaler) if scaled else None
         self.add(site, tensor, training, scale, call.mask, self.settings.channels)
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
-from pyhookext.kernels.accumulate import Extras, accumulator
-from pyhookext.kernels.binning import Bins, binning_for, edges
-from pyhookext.kernels.moments import unpack
+from pyhookext.kernels.accumulate import Extras, accumulator, summarise_on_cpu
+from pyhookext.kernels.binning import Binning, Bins, binning_for, edges
+from pyhookext.kernels.moments import unpack, unpack_bytes
 from pyhookext.kernels.state import State
 from pyhookext.statistics.distribution import Distributions, Histogram
 from pyhookext.statistics.figures import Channels, figures, scalar_figures
@@ -55,10 +55,18 @@ class Stats:
     rms = _Figure[float]()
     l1 = _Figure[float]()
     l2 = _Figure[float]()
+    _bytes: tuple[bytearray, Binning | None]
 
     def __init__(self, state: State) -> None:
         """Takes over `state`, which nothing may write from here on."""
         self._state = state
+
+    @classmethod
+    def _from_bytes(cls, memory: bytearray, binning: Binning | None) -> "Stats":
+        """No tensor is made until more than a figure is read."""
+        self = cls.__new__(cls)
+        self._bytes, self._figures = (memory, binning), scalar_figures(unpack_bytes(memory))
+        return self
 
     @property
     def histogram(self) -> Histogram | None:
@@ -133,6 +141,10 @@ class Stats:
         return f"Stats({', '.join(shown)})"
 
     @cached_property
+    def _state(self) -> State:
+        return State.from_bytes(*self._bytes)
+
+    @cached_property
     def _host(self) -> State:
         return self._state.to_host()
 
@@ -205,6 +217,8 @@ def stats(
         )
     binning = binning_for(histogram)
     if channel_dim is None and mask is None:
+        if memory := summarise_on_cpu(x, binning):
+            return Stats._from_bytes(memory, binning)
         parts = dense_parts(x)
         state = State.empty(x.device, binning)
         for part in parts:

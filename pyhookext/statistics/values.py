@@ -5,17 +5,7 @@ from torch import Tensor
 
 from pyhookext import torch_internals
 from pyhookext.errors import InvalidTypeError, type_name
-from pyhookext.kernels.native import DTYPES
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a kernel can read `tensor` as it is."""
-    return (
-        type(tensor) is Tensor
-        and tensor.dtype in DTYPES
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta)
-    )
+from pyhookext.kernels.native import DTYPES, is_plain
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
