@@ -67,7 +67,12 @@ class Parameters:
         return Parameters, (None, self._layers), (self.model if self._copied else None,)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._models = [weakref.ref(each) for each in state if isinstance(each, nn.Module)]
+        if isinstance(owners := state[-1], dict):
+            # Version 0.1.0 pickled each parameter's module by name, and not the model.
+            self._stand_in = _holding({key.rpartition(".")[0]: x[0] for key, x in owners.items()})
+            Parameters.__init__(self, self._stand_in)
+        else:
+            self._models = [weakref.ref(each) for each in state if isinstance(each, nn.Module)]
 
     @property
     def model(self) -> nn.Module | None:
@@ -117,6 +122,20 @@ class Parameters:
                 parameter = parameter._replace(part=part[1:])
             found.setdefault(id(tensor), parameter)
         return modules, list(found.values())
+
+
+def _holding(modules: dict[str, nn.Module]) -> nn.Module:
+    """A model that has `modules` under their names."""
+    if "" in modules:
+        return modules[""]
+    below: dict[str, dict[str, nn.Module]] = {}
+    for name, module in modules.items():
+        first, _, rest = name.partition(".")
+        below.setdefault(first, {})[rest] = module
+    model = nn.Module()
+    for name, inside in below.items():
+        model.add_module(name, _holding(inside))
+    return model
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from pyhookext.monitor.learning_rates import LearningRates
 from pyhookext.monitor.model_sink import ModelSink
 from pyhookext.monitor.optimizer_hooks import follow_optimizer, follow_scaler
 from pyhookext.monitor.parameter_sites import ParameterSites
+from pyhookext.monitor.parameters import Parameters
 from pyhookext.monitor.past_spikes import PastSpikes
 from pyhookext.monitor.reader import Reader, StepReader
 from pyhookext.monitor.recorder import Recorder
@@ -31,13 +32,16 @@ class Stepper:
         self,
         recorder: Recorder,
         reader: Reader,
-        parameters: ParameterSites,
+        parameters: ParameterSites | Parameters,
         policy: str,
         guard: Guard | None = None,
         model_sink: ModelSink | None = None,
         attachment: Attachment | None = None,
         send: Send | None = None,
     ) -> None:
+        if isinstance(parameters, Parameters):  # As version 0.1.0 pickled it.
+            guard = None if policy == "record" else Guard(recorder, reader, parameters)
+            parameters = ParameterSites(recorder, parameters)
         # A copied model has neither the optimizer, the sink nor the log of the original.
         self._copied = recorder, reader, parameters, policy, guard, model_sink, attachment
         self._recorder, self._parameters, self._attachment = recorder, parameters, attachment

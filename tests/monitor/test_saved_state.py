@@ -71,3 +71,16 @@ def test_a_refused_state_loses_nothing(damage, options, message):
     with pytest.raises(ValueError, match=message):
         mon.load_state_dict(state)
     assert mon[""].count == 12
+
+
+def test_a_model_that_version_1_pickled_with_its_monitor():
+    """It watches outputs, parameters and their gradients, with on_nonfinite="raise"."""
+    model = torch.load(Path(__file__).parent / "watched_model_v1.pt", weights_only=False)
+    output = model(torch.randn(3, 2))
+    output.sum().backward()
+    model.monitor.step()
+    assert model.monitor["1"].max == output.max()
+    assert model.monitor.at("param_grad")["0.0.weight"].max == model[0][0].weight.grad.max()
+    model(torch.full((3, 2), math.nan)).sum().backward()
+    with pytest.raises(FloatingPointError):
+        model.monitor.step()
