@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from pyhookext import torch_internals
 from pyhookext.arguments import float_dtype, whole_number
+from pyhookext.buffers.budget import DEFAULT_SHARE
 from pyhookext.buffers.gathering import by_call, pick, read_shards, read_whole
 from pyhookext.buffers.sink import CaptureSink, Settings, Stored
-from pyhookext.errors import NoDataError, UnsupportedError
+from pyhookext.devices.sizes import memory_of
+from pyhookext.errors import InvalidValueError, NoDataError, UnsupportedError
 from pyhookext.hooks.attachment import Attachment
 from pyhookext.hooks.compiled import eagerly
 from pyhookext.hooks.observer import Observer, Readings, SiteMapping
@@ -177,5 +179,11 @@ def capture(
     """
     limit = None if max_bytes is None else whole_number("max_bytes", max_bytes, 0)
     settings = Settings(bool(keep_graph), whole_number("last", last, 1), float_dtype(dtype), limit)
+    # Each site lists its passes, at eight bytes for each before any tensor is kept.
+    if settings.last > (most := int(memory_of(torch.device("cpu")) * DEFAULT_SHARE) // 8):
+        raise InvalidValueError(
+            f"Expected last to be at most {most:,}, but found {last!r}: room for all of those "
+            "passes is taken at once. To keep a whole data set's activations, use hx.collect."
+        )
     sink = CaptureSink(settings)
     return Capture(Attachment(model, layers, parse_at(at), sink), sink)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from pyhookext.arguments import whole_number
+from pyhookext.devices.sizes import memory_of
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
 from pyhookext.hooks.attachment import Attachment
 from pyhookext.hooks.selection import Layers, select
@@ -121,19 +122,13 @@ def _history(history: Any, sites: int, model: nn.Module) -> int:
     """It is allocated whole by the first step, which must not be the one to fail."""
     length, device = _count("history", history, 0), next(model.parameters(), torch.empty(0)).device
     needed = length * (sites + SPARE_ROWS) * ENTRY_WORDS * 8
-    if needed > _SURELY_FITS and needed > (memory := _memory_of(device)):
+    if needed > _SURELY_FITS and needed > (memory := memory_of(device)):
         raise InvalidValueError(
             f"Expected a history that fits in memory, but {length:,} steps of these sites take "
             f"{needed / 2**30:,.0f} GiB, and there are {memory / 2**30:,.0f}. Lower history=, or "
             "raise every= so that it reaches further back."
         )
     return length
-
-
-def _memory_of(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _policy(name: str, policy: str) -> str:

@@ -159,7 +159,8 @@ def test_max_bytes_names_the_layer_and_loses_nothing():
 
 
 @pytest.mark.parametrize(
-    "options", [{"last": 0}, {"last": 1.5}, {"max_bytes": "1GB"}, {"dtype": torch.int8}]
+    "options",
+    [{"last": 0}, {"last": 1.5}, {"last": 2**63 - 1}, {"max_bytes": "1GB"}, {"dtype": torch.int8}],
 )
 def test_bad_arguments(options):
     with pytest.raises(hx.Error, match=f"Expected {next(iter(options))}"):
