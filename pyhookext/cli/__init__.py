@@ -9,10 +9,11 @@ from importlib import import_module
 from typing import NoReturn
 
 import pyhookext
+from pyhookext.cli import run
 from pyhookext.errors import Error
 from pyhookext.text import printable
 
-_COMMANDS = ("doctor", "inspect", "convert")
+_COMMANDS = ("run", "doctor", "inspect", "convert")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,7 +36,11 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    arguments = _parser(argv).parse_args(argv)
+    program: Sequence[str] = ()
+    if argv and argv[0] == "run":
+        options, program = run.split(argv[1:])
+        argv = ["run", *options]
+    arguments = _parser(argv).parse_args(argv, argparse.Namespace(program=program))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

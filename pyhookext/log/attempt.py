@@ -8,7 +8,7 @@ from pathlib import Path
 from pyhookext.errors import type_name, warn_without_raising
 from pyhookext.files import file_errors
 from pyhookext.log import liveness
-from pyhookext.log.folder import Writer, next_writer
+from pyhookext.log.folder import Writer, next_writer, writers_in
 from pyhookext.log.segment import Span, write_segment
 from pyhookext.ranks import rank_and_count
 from pyhookext.record.record import Record
@@ -62,6 +62,22 @@ class Attempt:
         self._closed = True
         with contextlib.suppress(OSError):
             self._running.replace(self.folder / f"{self.writer}-{self._number:06}.closed")
+
+    def move(self, folder: Path) -> None:
+        """The attempts that this one follows move too. Other ranks may be moving them as well."""
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = [each for each in writers_in(self.folder) if self.writer.follows(each)]
+        for path in [x for writer in (*earlier, self.writer) for x in self._files_of(writer)]:
+            with contextlib.suppress(FileNotFoundError):
+                path.replace(folder / path.name)
+        self.folder = folder
+
+    def delete(self) -> None:
+        for path in self._files_of(self.writer):
+            path.unlink()
+
+    def _files_of(self, writer: Writer) -> list[Path]:
+        return sorted(self.folder.glob(f"{writer}[-.]*"))
 
     def warn(self, cause: BaseException | str) -> None:
         if not self._warned:

@@ -14,6 +14,7 @@ from pyhookext.kernels.site_table import SiteTable
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.log import open_logs
 from pyhookext.log.attempt import Attempt
+from pyhookext.log.folder import Writer
 from pyhookext.monitor.log_windows import Delivery, Windows
 from pyhookext.monitor.parameters import Parameters
 from pyhookext.monitor.reader import Reader
@@ -150,6 +151,23 @@ class StepLog:
         self._wait()
         open_logs.remove(self)
         self._queue.put(None)
+
+    @property
+    def writer(self) -> Writer:
+        return self._attempt.writer
+
+    def move(self, folder: Path) -> None:
+        """Go on in another folder, with what has been written."""
+        if self._closed:
+            self._attempt.move(folder)
+        else:
+            self._queue.put(lambda: self._attempt.move(folder))
+            self._wait()
+        self.folder = folder
+
+    def delete(self) -> None:
+        self.close()
+        self._attempt.delete()
 
     def disown(self) -> None:
         self._closed, self._lock = True, threading.Lock()

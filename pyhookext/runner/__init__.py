@@ -1,0 +1,1 @@
+"""`pyhookext run`: watches the models of a script that knows nothing of this library."""

@@ -1,0 +1,1 @@
+"""Goes on the script's `PYTHONPATH` while Python starts, so it holds nothing else."""

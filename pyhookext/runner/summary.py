@@ -1,0 +1,81 @@
+"""What a run ends with: its incidents and findings on standard error, and the page."""
+
+import shlex
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from pyhookext.log.folder import Writer, writers_in
+from pyhookext.reports.opening import open_run
+from pyhookext.reports.report import Report
+from pyhookext.runner.messages import cause, say, shielded
+from pyhookext.runner.watched import Watched
+from pyhookext.text import counted, printable
+
+_PAGE = "report.html"
+_MOST_INCIDENTS = 3
+# How long the other ranks get to close their logs. A launcher kills a process 30 s after SIGTERM.
+_PATIENCE_SECONDS = 10.0
+# With fewer recorded steps, most findings have nothing to go by.
+_FEW_STEPS = 5
+
+
+def tell(models: list[Watched]) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for each in models:
+        shielded(_tell_of)(each, deadline)
+
+
+def _tell_of(watched: Watched, deadline: float) -> None:
+    if watched.log is None:
+        _print(watched, watched.monitor.report())
+        return
+    folder = watched.log.folder
+    if not _speaks_for_the_ranks(folder, watched.log.writer, deadline):
+        return
+    try:
+        report = open_run(folder)
+    except Exception as error:
+        say(f"cannot read the log, and goes by the latest steps. {cause(error)}")
+        report = watched.monitor.report()
+    _print(watched, report)
+    report.save(folder / _PAGE)
+    say(f"the page is {folder / _PAGE}. For the table: pyhookext show {shlex.quote(str(folder))}")
+
+
+def _speaks_for_the_ranks(folder: Path, writer: Writer, deadline: float) -> bool:
+    """The first rank does. One that has crashed does too, if the first hangs or has no log."""
+    if writer.rank and not hasattr(sys, "last_value"):
+        return False
+    while writer.ranks > 1:
+        states = {
+            each.rank: files.state()
+            for each, files in writers_in(folder).items()
+            if each.ranks == writer.ranks
+        }
+        busy = {rank for rank, state in states.items() if state in ("running", "elsewhere")}
+        if writer.rank and 0 in states.keys() - busy:
+            return states[0] == "killed"
+        if not busy or time.monotonic() > deadline:
+            break
+        time.sleep(0.05)
+    return True
+
+
+def _print(watched: Watched, report: Report) -> None:
+    run, incidents, findings = report._record.run, getattr(report, "incidents", ()), report.findings
+    steps = counted(run.steps, "step" if watched.steps.is_trained else "call")
+    lines = [str(each) for each in incidents[:_MOST_INCIDENTS]]
+    if more := len(incidents[_MOST_INCIDENTS:]):
+        lines.append(f"... and {counted(more, 'later incident')}, on the page.")
+    for each in findings:
+        text = printable(f"{each.severity}: {each}")
+        lines.append(textwrap.fill(text, 98, subsequent_indent="  ", break_long_words=False))
+    if 1 < run.steps < run.every * _FEW_STEPS and run.every > 1:
+        lines.append(f"One step in {run.every} was recorded. For a run so short, pass --every 1.")
+    say(
+        f"{watched.name}, {steps}: {counted(len(incidents), 'incident')}, "
+        f"{counted(len(findings), 'finding')}.",
+        *(textwrap.indent(each, "  ") for each in lines),
+    )

@@ -1,0 +1,114 @@
+"""Tells of module calls, compilations and scripting anywhere in the process."""
+
+import contextlib
+import copy
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from pyhookext.torch_internals.compiler import never_compile_alone
+
+
+class ModuleCalls:
+    """Stands in for `nn.Module.__call__`, and calls back just before each call.
+
+    An error that the callback returns is raised in place of the call.
+
+    Torch's global pre-hook comes too late to add hooks for that very call, and makes
+    torch.compile warn. A descriptor also leaves no frame of ours in a traceback.
+    """
+
+    def __init__(self, callback: Callable[[nn.Module], Exception | None]) -> None:
+        self._callback, self._call = callback, nn.Module.__call__
+
+    def listen(self, on: bool) -> None:
+        # Somebody else's replacement, such as torch.fx's, must stay.
+        if vars(nn.Module)["__call__"] is (self._call if on else self):
+            nn.Module.__call__ = self if on else self._call  # type: ignore[assignment]
+
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        if module is None:
+            return self._call
+        # The compiler looks the method up without calling it.
+        if sys._getframe(1).f_code.co_name != "_initialize" and (error := self._callback(module)):
+            raise error
+        return self._call.__get__(module, owner)
+
+
+never_compile_alone(ModuleCalls.__get__)
+
+
+def after_method(owner: type, name: str, callback: Callable[..., None]) -> None:
+    """Call back with the method's arguments, each time that it returns in eager code."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return method(*args, **kwargs)
+        try:
+            result = method(*args, **kwargs)
+        except BaseException as error:
+            # Takes this frame out.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        callback(*args, **kwargs)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+def around_compilation(start: Callable[[Any], None], end: Callable[[Any], None]) -> None:
+    """May be repeated, and has to be: `torch.compiler.reset` forgets them."""
+    if (
+        "torch._dynamo" in sys.modules
+        and start not in torch._dynamo.callback_handler.start_callbacks
+    ):
+        torch._dynamo.on_compile_start(start)
+        torch._dynamo.on_compile_end(end)
+
+
+def hide_hooks_from_torchscript() -> None:
+    """It would refuse the model. The scripted model shares the weights, and is not observed."""
+    home: Any = torch.jit._recursive
+    create = home.create_script_module
+
+    @functools.wraps(create)
+    def create_without_our_hooks(nn_module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with _without_our_hooks(nn_module):
+            return create(nn_module, *args, **kwargs)
+
+    home.create_script_module = create_without_our_hooks
+
+
+@contextlib.contextmanager
+def _without_our_hooks(model: nn.Module) -> Iterator[None]:
+    modules = model.modules() if has_child_table(model) else ()
+    names = "_forward_pre_hooks", "_forward_hooks"
+    tables = [(x, name, x[name]) for x in map(vars, modules) for name in names if x.get(name)]
+    try:
+        for attributes, name, table in tables:
+            attributes[name] = copy.copy(table)  # A copy leaves ours out.
+        yield
+    finally:
+        for attributes, name, table in tables:
+            attributes[name] = table
+
+
+def has_child_table(module: object) -> bool:
+    return "_modules" in vars(module)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
+def first_proposal(key: str, value: str) -> str:
+    """The value of the first rank to get here. No rank waits for another."""
+    store = torch.distributed.distributed_c10d._get_default_store()
+    return store.compare_set(key, "", value).decode()
