@@ -1,5 +1,7 @@
 """`rename` and `transform`."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -105,5 +107,7 @@ def test_optimizer_state_is_not_taken_for_transformed_weights():
     state = {"model": source.state_dict(), "optimizer": trained(source).state_dict()}
     options = {"optimizer": trained(model), "transform": lambda _, tensor: tensor.t()}
     assert_refused(model, state, "before it was transformed", **options)
+    in_place = options | {"transform": lambda _, tensor: tensor.neg_()}
+    assert_refused(model, copy.deepcopy(state), "before it was transformed", **in_place)
     hx.load_checkpoint(model, state, **options | {"transform": lambda _, tensor: tensor})
     assert_same(model, source)

@@ -97,6 +97,16 @@ def test_adapter_with_a_saved_head(config, name, tmp_path):
     assert torch.equal(model(x), source(x))
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_that_was_saved_with_its_embeddings(tmp_path):
+    base, config = mixtral(), peft.LoraConfig(r=2, target_modules=["embed_tokens", "q_proj"])
+    source, model = (peft.get_peft_model(copy.deepcopy(base), config) for _ in range(2))
+    source.save_pretrained(tmp_path)
+    assert_refused(model, tmp_path, "It is an adapter")
+    hx.load_checkpoint(model, tmp_path, strict=False)
+    assert_same(model, source)
+
+
 def test_an_offloaded_model_is_refused(tmp_path):
     cpu, x = torch.device("cpu"), torch.randn(3, 3)
     for model in (

@@ -10,6 +10,7 @@ from pyhookext.checkpoints.matching.keys import ancestors, below
 from pyhookext.checkpoints.matching.pairing import Pairing
 from pyhookext.errors import InvalidTypeError, type_name
 from pyhookext.text import listed
+from pyhookext.torch_internals.serialization import writes_to
 from pyhookext.wrappers import join
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
@@ -66,8 +67,9 @@ def transformed(
     """The parts of a split tensor have their names for keys."""
     new_state, new_names = {}, {}
     for key, name in names.items():
-        is_tensor = isinstance(fit.state[key], Tensor)
-        result = transform(name, fit.state[key]) if is_tensor else {name: fit.state[key]}
+        is_tensor = isinstance(old := fit.state[key], Tensor)
+        writes = writes_to(old)
+        result = transform(name, old) if is_tensor else {name: old}
         parts = result if isinstance(result, Mapping) else {} if result is None else {name: result}
         if not parts:
             dropped.append(key)
@@ -79,5 +81,7 @@ def transformed(
                 )
             if (label := key if len(parts) == 1 else part) in new_state:
                 raise MismatchError(f"Expected each key once, but transform gives {label!r} twice.")
-            new_state[label], new_names[label] = value, part
+            # A tensor that was changed in place must not pass for the file's own.
+            new_state[label] = value if writes_to(old) == writes else value.detach()
+            new_names[label] = part
     return Pairing(new_state, new_names, fit.target)

@@ -110,7 +110,8 @@ def _adapter_keys(outer: nn.Module) -> dict[str, str]:
 
 def is_whole_adapter(model: nn.Module, loaded: Collection[str]) -> bool:
     keys = _adapter_keys(model) if "peft" in sys.modules else {}
-    return 0 < len(keys) == len(loaded)
+    # PEFT also saves the embeddings that an adapter changes, so there may be more.
+    return bool(keys) and all(any(x.endswith(key) for x in loaded) for key in keys.values())
 
 
 def ignorable(target: Target, absent: list[str], unexpected: list[str]) -> Mapping[str, None]:
