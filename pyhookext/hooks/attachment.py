@@ -1,5 +1,6 @@
 """The hooks of one observer on one model, and the way from a tensor to the observer's sink."""
 
+import contextlib
 import functools
 import weakref
 from typing import Any
@@ -15,7 +16,7 @@ from pyhookext.hooks.masks import Mask
 from pyhookext.hooks.passes import UNROUTED, Call, PassTracker
 from pyhookext.hooks.probe import Arguments, Probe
 from pyhookext.hooks.selection import Layers, Selection
-from pyhookext.hooks.sink import Sink, UnobservableError
+from pyhookext.hooks.sink import CallArguments, Sink, UnobservableError
 from pyhookext.hooks.sites import NO_GRADIENT, Site, Sites
 from pyhookext.hooks.tensors import Suffixed
 from pyhookext.kernels.streams import is_capturing
@@ -25,6 +26,7 @@ from pyhookext.torch_internals import (
     in_plain_eager,
     in_plain_forward,
     is_batched,
+    without_dispatch_modes,
 )
 from pyhookext.torch_internals.compiler import never_compile_alone
 from pyhookext.wrappers import named_layers
@@ -69,7 +71,8 @@ class Attachment:
         self._weak = weakref.ref(self)
         self._leaf_hooks = gradients.LeafHooks()
         self._taps = Probe("", weakref.proxy(self))  # A proxy, so that there is no cycle.
-        self._layers = LayerHooks(self, selection, sites, sides)
+        hooks = [*sides, *(["arguments"] if sink.wants_arguments else [])]
+        self._layers = LayerHooks(self, selection, sites, hooks)
 
     def follow_model(self, name: str | None = None) -> None:
         """Move the hooks to the modules that bear the chosen names now. Cheap if none changed.
@@ -154,7 +157,7 @@ class Attachment:
         elif transform := torch_internals.active_transform():
             return self.skip(name, transform)
         elif not in_plain_eager():
-            with torch_internals.without_dispatch_modes():
+            with without_dispatch_modes():
                 return self.observe(name, side, tensors, arguments, call_id)
         else:
             call, value_call = recomputation.recall((id(self), name, side)), None
@@ -197,6 +200,13 @@ class Attachment:
             if in_function_forward():
                 recomputation.remember((id(self), name, "output"), call)
         return None
+
+    def observe_arguments(self, name: str, given: CallArguments) -> None:
+        if self.suspended or self.sink.paused or not _is_real_forward() or in_fx_trace():
+            return
+        call = self._route(name, "arguments")
+        with contextlib.nullcontext() if in_plain_eager() else without_dispatch_modes():
+            self.sink.record_arguments(name, given, call)
 
     def observe_compiled_gradient(
         self, name: str, side: str, suffix: str, gradient: Tensor, call_id: int
@@ -291,7 +301,7 @@ def _deliver_gradient(
     elif torch_internals.active_transform() or is_batched(gradient):
         attachment.sites.skip(site, "Batched gradients cannot be read.")
     else:
-        with torch_internals.without_dispatch_modes():
+        with without_dispatch_modes():
             attachment.deliver(site, gradient, call)
 
 

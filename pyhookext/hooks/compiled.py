@@ -43,6 +43,13 @@ def observe(
     _observe_in_graph(probe.token, label, suffixes, values, inputs, *flags, _backward_pass())
 
 
+def send(probe: Probe, label: str, values: list[Tensor]) -> None:
+    """Traced by torch.compile. The probe gets the values, and none of their gradients."""
+    if _is_observable():
+        suffixes = [""] * len(values)
+        _observe_in_graph(probe.token, label, suffixes, values, None, False, True, _backward_pass())
+
+
 def cross(probe: Probe) -> None:
     """Traced by torch.compile."""
     if _is_observable():
@@ -94,8 +101,8 @@ def _observe_eagerly(
     arguments: Arguments | None,
     call_id: int | None = None,
 ) -> None:
-    if probe and probe.listener:
-        probe.listener.observe(probe.name + label, probe.side, tensors, arguments, call_id)
+    if probe:
+        probe.from_graph(label, tensors, arguments, call_id)
 
 
 def _observe_in_graph(

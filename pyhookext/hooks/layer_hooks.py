@@ -9,7 +9,14 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from pyhookext.hooks.layer_kinds import is_never_called
-from pyhookext.hooks.module_hooks import EnterHook, InputHook, LeaveHook, ModuleHook, OutputHook
+from pyhookext.hooks.module_hooks import (
+    ArgumentsHook,
+    EnterHook,
+    InputHook,
+    LeaveHook,
+    ModuleHook,
+    OutputHook,
+)
 from pyhookext.hooks.module_tree import ModuleTree
 from pyhookext.hooks.probe import Listener
 from pyhookext.hooks.selection import SCRIPTED, Named, Selection, ancestors, is_scripted
@@ -22,7 +29,9 @@ _LATE = (
     "It was put into the model without an assignment, which pyhookext would have seen at once, so "
     "its calls until now were missed."
 )
-_HOOK_OF_SIDE: dict[str, type[ModuleHook]] = {"input": InputHook, "output": OutputHook}
+_HOOK_OF_SIDE: dict[str, type[ModuleHook]] = {
+    each.side: each for each in (InputHook, ArgumentsHook, OutputHook)
+}
 
 # The hooks of one name, each with its handle.
 Saved = dict[str, list[tuple[ModuleHook, RemovableHandle]]]
@@ -157,7 +166,7 @@ class LayerHooks:
         # Noted first, so that an interrupt leaves no hook that `detach` would miss.
         self._installed.setdefault(name, []).append(_Installed(weakref.ref(hook), handle))
         if hook_tables.hook_behind(handle) is not hook:
-            hook_tables.install(handle, hook, first=isinstance(hook, EnterHook))
+            hook_tables.install(handle, hook, first=isinstance(hook, EnterHook | ArgumentsHook))
 
     def _unhook(self, name: str) -> None:
         for reference, handle in reversed(self._installed.get(name, ())):

@@ -6,13 +6,16 @@ that another thread is just removing.
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from pyhookext.hooks import compiled
-from pyhookext.hooks.probe import Probe
-from pyhookext.hooks.tensors import suffixed_arguments, suffixed_tensors
+from pyhookext.hooks.argument_layout import autocast_dtypes, flatten, unflatten
+from pyhookext.hooks.probe import Arguments, Probe
+from pyhookext.hooks.sink import CallArguments
+from pyhookext.hooks.tensors import Suffixed, suffixed_arguments, suffixed_tensors
 from pyhookext.torch_internals import hook_tables
 from pyhookext.torch_internals.compiler import never_compile_alone
 
@@ -51,6 +54,37 @@ class InputHook(ModuleHook):
             compiled.observe(listener, self, "", tensors, None)
         else:
             listener.observe(self.name, "input", tensors, None)
+
+
+class ArgumentsHook(InputHook):
+    """Runs before the user's own pre-hooks, which a replay of the call runs again."""
+
+    side = "arguments"
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
+        if (listener := self.listener) is None:
+            return
+        arguments, autocast = (args, kwargs or {}), autocast_dtypes()
+        if is_dynamo_compiling():
+            tensors: list[Tensor] = []
+            names = {device: str(dtype) for device, dtype in autocast.items()}
+            mode = flatten((names, torch.is_grad_enabled()), tensors)
+            compiled.send(self, f"{mode}\n{flatten(arguments, tensors)}", tensors)
+        # Under DDP, Lightning sends a call of its module to `training_step`.
+        elif not ("forward" in vars(module) and hasattr(module, "training_step")):
+            tensors = [each for _, each in suffixed_arguments(*arguments)]
+            given = CallArguments(arguments, tensors, autocast, torch.is_grad_enabled(), False)
+            listener.observe_arguments(self.name, given)
+
+    def from_graph(
+        self, label: str, tensors: Suffixed, arguments: Arguments | None, call_id: int | None
+    ) -> None:
+        values = [each for _, each in tensors]
+        (names, with_gradients), arguments = (unflatten(x, values) for x in label.split("\n"))
+        autocast = {x: getattr(torch, name.removeprefix("torch.")) for x, name in names.items()}
+        if self.listener:
+            given = CallArguments(arguments, values, autocast, with_gradients, True)
+            self.listener.observe_arguments(self.name, given)
 
 
 class OutputHook(ModuleHook):
@@ -100,5 +134,5 @@ class LeaveHook(_Boundary):
 
 
 # A compiled module's own hooks run outside its graph. Each would otherwise become a graph.
-for _kind in (InputHook, OutputHook, _Boundary):
+for _kind in (InputHook, ArgumentsHook, OutputHook, _Boundary):
     never_compile_alone(_kind.__call__)

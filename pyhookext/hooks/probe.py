@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyhookext import torch_internals
+from pyhookext.hooks.sink import CallArguments
 from pyhookext.hooks.sites import Site
 from pyhookext.hooks.tensors import Suffixed
 
@@ -34,6 +35,8 @@ class Listener(Protocol):
     ) -> None: ...
 
     def observe_output(self, site: Site, tensor: Tensor, arguments: Arguments) -> None: ...
+
+    def observe_arguments(self, name: str, given: CallArguments) -> None: ...
 
     def observe_compiled_gradient(
         self, name: str, side: str, suffix: str, gradient: Tensor, call_id: int
@@ -62,6 +65,12 @@ class Probe:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name,)
+
+    def from_graph(
+        self, label: str, tensors: Suffixed, arguments: Arguments | None, call_id: int | None
+    ) -> None:
+        if self.listener:
+            self.listener.observe(self.name + label, self.side, tensors, arguments, call_id)
 
 
 def probe_of(token: Tensor) -> Probe | None:

@@ -88,8 +88,12 @@ def _found_before(incident: Incident, origin: Origin, when: str) -> Incident:
 
 
 def _at(incident: Incident, place: Place) -> Incident:
-    source = linecache.getline(place.file or "", place.line or 0).strip()
-    return replace(incident, op=place.op, file=place.file, line=place.line, source=source)
+    return at_line(replace(incident, op=place.op), place.file, place.line)
+
+
+def at_line(incident: Incident, file: str | None, line: int | None) -> Incident:
+    source = linecache.getline(file or "", line or 0).strip()
+    return replace(incident, file=file, line=line, source=source)
 
 
 def _hint(origin: Origin, first: Origin, way: list[Link], symptom: Symptom) -> str:

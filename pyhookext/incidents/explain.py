@@ -11,16 +11,17 @@ from torch import nn
 
 from pyhookext import torch_internals
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
+from pyhookext.hooks.argument_layout import autocast_dtypes
 from pyhookext.hooks.global_hooks import observers_suspended
 from pyhookext.hooks.tensors import suffixed_tensors
 from pyhookext.incidents.blame import blame
-from pyhookext.incidents.model_call import ModelCall, autocast_dtypes, random_state, size_of
+from pyhookext.incidents.model_call import ModelCall, random_state, size_of
 from pyhookext.incidents.tracer import Tracer
 from pyhookext.record.incident import Incident
 from pyhookext.torch_internals.compiler import without_compiling
 from pyhookext.wrappers import named_layers, unwrap
 
-# What one incident may hold of the batch, the gradients and the weights.
+# What a monitor's incidents may hold in all. One takes half at most, unless its batch is larger.
 MOST_BYTES = 2**28
 
 
@@ -58,10 +59,13 @@ def with_batch(incident: Incident, call: ModelCall | None, model: nn.Module) -> 
     if call is None or call.arguments is None:
         return incident
     if (size := size_of(call.tensors)) > MOST_BYTES:
-        note = f"The batch takes {size / 2**20:,.0f} MiB, which is too much to keep."
-        return replace(incident, notes=(*incident.notes, note))
+        return incident.noting(f"The batch takes {size / 2**20:,.0f} MiB, too much to keep.")
     inputs = call.inputs(dict(named_layers(model)).get(call.name, model))
-    return replace(incident, inputs=inputs, _replay=call.portable(model, MOST_BYTES))
+    return replace(incident, inputs=inputs, _replay=call.portable(model, MOST_BYTES // 2))
+
+
+def held_bytes(incident: Incident) -> int:
+    return size_of([each for _, each in suffixed_tensors(incident._replay)])
 
 
 @contextlib.contextmanager

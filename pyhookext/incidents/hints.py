@@ -59,6 +59,15 @@ EPS_UNDERFLOW = (
     "The optimizer's eps is 0 in the parameters' dtype, so it divides 0 by 0. Keep the parameters "
     "in float32 and use autocast, or use bfloat16, or raise eps to 1e-4."
 )
+NO_EPS = "The optimizer's eps is 0, so it divides 0 by 0 where a gradient is 0."
+OPTIMIZER_STATE = "Go back to a checkpoint in which it is finite."
+TARGETS = "The model's output is as usual, so look at the targets, and at the loss."
+SPIKE = (
+    "If spikes recur, clip the gradients, lower the learning rate, or leave such steps out with "
+    "on_spike='skip'."
+)
+EXPLAIN = "With explain=True the step is replayed, to find the op, the line and the samples."
+EXPLAIN_SPIKE = "With explain=True the step's batch is kept, to find the samples."
 
 
 def for_op(origin: Origin) -> str:

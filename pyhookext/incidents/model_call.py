@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from pyhookext.devices.containers import Copier, items
+from pyhookext.hooks.argument_layout import autocast_dtypes
 from pyhookext.hooks.tensors import suffixed_arguments
 from pyhookext.torch_internals.tracing import Caller
-
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 class TensorCopier(Copier):
@@ -31,12 +30,6 @@ class TensorCopier(Copier):
 
 def cloned(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
-def autocast_dtypes() -> dict[str, torch.dtype]:
-    """By the type of each device that has autocast on. torch.compile can trace it."""
-    on = [each for each in _AUTOCAST_DEVICES if torch.is_autocast_enabled(each)]
-    return {each: torch.get_autocast_dtype(each) for each in on}
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
@@ -70,8 +63,10 @@ class ModelCall:
     caller: Caller = field(default_factory=Caller)
     # What each backward pass brought to each output, by the output's suffix.
     output_gradients: dict[str, list[Tensor]] = field(default_factory=dict)
-    # The place of its first sample, where DataParallel has split the batch.
-    first_sample: int = 0
+    backpropagated: bool = False
+    # The pass within its step, and the part of the batch where DataParallel has split that.
+    pass_number: int = 0
+    shard: int = 0
 
     def keep(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.arguments = TensorCopier(cloned)((args, kwargs))

@@ -4,14 +4,14 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pyhookext import torch_internals
-from pyhookext.errors import UnsupportedError
+from pyhookext.errors import UnsupportedError, type_name
 from pyhookext.hooks.global_hooks import observers_suspended
 from pyhookext.hooks.tensors import suffixed_tensors
 from pyhookext.incidents.blame import blame
@@ -41,17 +41,39 @@ def trace(model: nn.Module, call: ModelCall, step: int) -> Incident | None:
             with call.as_it_ran(device_of(model)):
                 output = module(*args, **kwargs)
             tracer.leave_model(output)
-            outputs = suffixed_tensors(output)
-            for suffix, tensor in outputs:
+            returned = suffixed_tensors(output)
+            for suffix, tensor in returned:
                 _check_output(tracer, tensor, call.output_gradients.get(suffix, []))
             # The backward pass could only add later origins.
             if not any(not each.link.origin.is_mask for each in tracer.symptoms):
                 _backward(
-                    tracer, {x: tensor for x, tensor in outputs if tensor.requires_grad}, call
+                    tracer, {x: tensor for x, tensor in returned if tensor.requires_grad}, call
                 )
         tracer.require_finite_gradients()
     found = blame(tracer, step)
     return found and found[0]
+
+
+def outputs(
+    model: nn.Module, call: ModelCall, names: Container[str], look: Callable[[str, Tensor], None]
+) -> None:
+    """Replay `call` forward, and show `look` the first tensor that each named layer returns."""
+
+    def hook(name: str, _: nn.Module, __: Any, output: Any) -> None:
+        for _suffix, tensor in suffixed_tensors(output)[:1]:
+            look(name, tensor)
+
+    with isolated(model, call) as (module, args, kwargs), contextlib.ExitStack() as hooks:
+        for name, layer in named_layers(model):
+            if name in names:
+                hooks.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
+        with call.as_it_ran(device_of(model)):
+            module(*args, **kwargs)
+
+
+def failure(error: Exception) -> str:
+    kind = "" if isinstance(error, UnsupportedError) else f"{type_name(error)}: "
+    return f"The step cannot be replayed: {kind}{str(error).strip().rstrip('.')[:300]}."
 
 
 def _check_output(tracer: Tracer, tensor: Tensor, gradients: list[Tensor]) -> None:
@@ -90,7 +112,9 @@ def isolated(
     Each parameter is an alias, so no gradient reaches the real one, its hooks or DDP.
     """
     if call.arguments is None:
-        raise UnsupportedError("compiled code called the model several times in one graph")
+        raise UnsupportedError(
+            "inside a compiled function, only tensors and strings are kept of the model's arguments"
+        )
     if sharding.is_distributed(model):
         raise UnsupportedError("the model is spread over several ranks")
     device, modules = device_of(model), list(model.modules())

@@ -36,6 +36,5 @@ def by_sample(tensor: Tensor, dim: int) -> Tensor:
     return tensor.movedim(dim, 0).reshape(tensor.size(dim), -1)
 
 
-def places(rows: Iterable[bool], call: ModelCall | None) -> tuple[int, ...]:
-    first = call.first_sample if call else 0
-    return tuple(place for place, chosen in enumerate(rows, first) if chosen)
+def places(chosen: Iterable[bool]) -> tuple[int, ...]:
+    return tuple(place for place, each in enumerate(chosen) if each)

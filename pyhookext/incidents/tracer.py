@@ -170,7 +170,7 @@ class Tracer(DispatchMode):
             return None
         with torch_internals.without_dispatch_modes():
             rows = samples.by_sample(part.elements(values), dim).any(1)
-            return samples.places(rows.tolist(), call)
+            return samples.places(rows.tolist())
 
     def _parts(self, tensor: Any) -> list[tuple[Part, Tensor]]:
         with torch_internals.without_dispatch_modes():

@@ -21,7 +21,8 @@ class Counts(NamedTuple):
 
     def __str__(self) -> str:
         pairs = zip(self, ("NaN", "+inf", "-inf"), strict=True)
-        return " and ".join(f"{count:,} {word}" for count, word in pairs if count)
+        words = [f"{count:,} {word}" for count, word in pairs if count]
+        return " and ".join(words) if len(words) < 3 else "{}, {} and {}".format(*words)
 
     @property
     def may_be_a_mask(self) -> bool:

@@ -54,7 +54,8 @@ class ModelSink(Sink):
         if at == "grad_output":
             self.backward_end.expect()
             if self._guard:
-                self._guard.saw_gradient(call)
+                first = None if name else tensor
+                self._guard.checks.saw_gradient(first, call, _loss_scale(recorder))
             return
         if at == "input":
             self.backward_end.reset()
@@ -63,11 +64,11 @@ class ModelSink(Sink):
         if not tensor.is_floating_point():
             return
         training = recorder.is_training()
-        if at == "output" and self._guard:
-            self._guard.saw_output(tensor, call, training)
+        own = name, MODEL_INPUT if at == "input" else MODEL_OUTPUT
+        if self._guard:
+            self._guard.checks.saw(own[1], tensor, call, training)
         if (not recorder.paused or is_capturing(tensor.device)) and not self._is_known(tensor):
             with contextlib.suppress(UnobservableError):
-                own = name, MODEL_INPUT if at == "input" else MODEL_OUTPUT
                 recorder.add(own, tensor, training, mask=call.mask)
                 if at == "output" and not tensor.dim():
                     recorder.recorded[own, tensor.device, training].remarks.add("scalar")
@@ -81,9 +82,13 @@ class ModelSink(Sink):
         )
 
 
+def _loss_scale(recorder: Recorder) -> Tensor | None:
+    return None if recorder.scaler is None else torch_internals.loss_scale(recorder.scaler)
+
+
 def _after_backward(recorder: Recorder, parameters: ParameterSites, guard: Guard | None) -> None:
-    scale = None if recorder.scaler is None else torch_internals.loss_scale(recorder.scaler)
+    scale = _loss_scale(recorder)
     if not recorder.suspended:
         parameters.record_unclipped(scale)
         if guard:
-            guard.after_backward(scale)
+            guard.checks.after_backward(scale)

@@ -18,6 +18,7 @@ from pyhookext.monitor.recorder import Recorder
 from pyhookext.monitor.stepper import Stepper
 from pyhookext.ranks import rank_and_count
 from pyhookext.record.codec import plain_binning
+from pyhookext.record.incident import Incident, incidents_of
 from pyhookext.record.nonfinite import NonFinite, first_nonfinite
 from pyhookext.record.record import BLOCK_OUTPUT, LEARNING_RATE, MODEL_INPUT, MODEL_OUTPUT, Record
 from pyhookext.reports.report import Report, StatsMapping
@@ -72,6 +73,12 @@ class Monitor(Observer, StatsMapping):
         """`"step"` and each count and float of `Stats`, with an entry per recorded step."""
         site = self.at(at or self._at)._site_with_data(name)
         return self._reader.record([site]).steps_of(0)
+
+    @property
+    def incidents(self) -> tuple[Incident, ...]:
+        """The steps that tripped the guard, oldest first."""
+        carried, guard = self._reader.carried, self._stepper.guard
+        return *(incidents_of(carried) if carried else ()), *(guard.incidents.kept if guard else ())
 
     def first_nonfinite(self) -> NonFinite | None:
         """The `step`, `name` and `at` where NaN or infinity began, or None."""

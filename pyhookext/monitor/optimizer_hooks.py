@@ -6,21 +6,25 @@ If each had its own, the first to stop a step would keep the others from seeing 
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Final, Literal, Protocol, TypeAlias
 
 import torch
 
 from pyhookext.hooks.compiled import eagerly
 from pyhookext.torch_internals.training import running_steps
 
+SKIP: Final = "skip"
+# What holds a step back: an error to raise, or the wish to go on without the update.
+Objection: TypeAlias = Exception | Literal["skip"] | None
+
 
 class Listener(Protocol):
-    def before_update(self, optimizer: torch.optim.Optimizer, first: bool) -> Exception | None:
-        """The gradients are there. Returns what must stop the step. A closure may run again."""
+    def before_update(self, optimizer: torch.optim.Optimizer, first: bool) -> Objection:
+        """The gradients are there. A closure may run again."""
 
     def after_update(self, applied: bool) -> None: ...
 
-    def after_scaling(self) -> Exception | None: ...
+    def after_scaling(self) -> Objection: ...
 
 
 _by_optimizer: "weakref.WeakKeyDictionary[Any, weakref.ref[_StepHooks]]" = (
@@ -56,6 +60,7 @@ class _StepHooks:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.listeners: list[Listener] = []
         self._depth = self._evaluations = 0
+        self._skipping: _SkippedUpdate | None = None
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -91,19 +96,20 @@ class _StepHooks:
         if self._depth and running_steps(optimizer) > 1:
             self._depth += 1
             return False
-        self._depth, self._evaluations = 1, 0
+        self._depth, self._evaluations, self._skipping = 1, 0, None
         return True
 
     def _before_update(self, optimizer: Any) -> None:
         self._evaluations += 1
         listeners, first = list(self.listeners), self._evaluations == 1
-        if errors := [
-            error for each in listeners if (error := each.before_update(optimizer, first))
-        ]:
+        objections = [each.before_update(optimizer, first) for each in listeners]
+        if errors := [each for each in objections if isinstance(each, Exception)]:
             self._depth = 0
             for each in listeners:
                 each.after_update(applied=False)
             raise errors[0]
+        if self._skipping or SKIP in objections:
+            self._skipping = _SkippedUpdate(optimizer)
 
     def _after_step(self, *_: Any) -> None:
         eagerly(self._after_update)
@@ -111,8 +117,29 @@ class _StepHooks:
     def _after_update(self) -> None:
         self._depth, was = max(self._depth - 1, 0), self._depth
         if was == 1:
+            skipped, self._skipping = self._skipping, None
+            if skipped:
+                skipped.restore()
             for each in list(self.listeners):
-                each.after_update(applied=True)
+                each.after_update(applied=not skipped)
+
+
+class _SkippedUpdate:
+    """A hook cannot cancel `step()`, but an optimizer leaves alone what has no gradient."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        # Some optimizers count their steps in the group.
+        self._groups = [(group, dict(group)) for group in optimizer.param_groups]
+        self._gradients = [(x, x.grad) for group in optimizer.param_groups for x in group["params"]]
+        for parameter, _ in self._gradients:
+            parameter.grad = None
+
+    def restore(self) -> None:
+        for group, before in self._groups:
+            group.clear()
+            group.update(before)
+        for parameter, gradient in reversed(self._gradients):
+            parameter.grad = gradient
 
 
 class _ScalerUpdate:
@@ -127,7 +154,8 @@ class _ScalerUpdate:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         scaler: Any = self._scaler()
         (self._earlier or functools.partial(type(scaler).update, scaler))(*args, **kwargs)
-        if errors := [error for each in self._living() if (error := each.after_scaling())]:
+        objections = [each.after_scaling() for each in self._living()]
+        if errors := [each for each in objections if isinstance(each, Exception)]:
             raise errors[0]
 
     def __reduce__(self) -> tuple[Any, Any]:

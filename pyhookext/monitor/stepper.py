@@ -6,25 +6,21 @@ from typing import Any
 
 import torch
 
-from pyhookext.errors import Error, Notice
+from pyhookext.errors import Notice
 from pyhookext.hooks.attachment import Attachment
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.audit import Audit
-from pyhookext.monitor.guard import Guard
+from pyhookext.monitor.guard import Guard, Policy
 from pyhookext.monitor.learning_rates import LearningRates
 from pyhookext.monitor.model_sink import ModelSink
-from pyhookext.monitor.optimizer_hooks import follow_optimizer, follow_scaler
+from pyhookext.monitor.optimizer_hooks import Objection, follow_optimizer, follow_scaler
 from pyhookext.monitor.parameter_sites import ParameterSites
-from pyhookext.monitor.parameters import Parameters
+from pyhookext.monitor.parameters import Found, Parameters
 from pyhookext.monitor.past_spikes import PastSpikes
 from pyhookext.monitor.reader import Reader, StepReader
 from pyhookext.monitor.recorder import Recorder
 from pyhookext.monitor.step_log import StepLog
 from pyhookext.reports.sinks import Send
-
-
-class NonFiniteError(Error, FloatingPointError):
-    """A step met NaN or infinity, and the optimizer has not applied it."""
 
 
 class Stepper:
@@ -45,14 +41,17 @@ class Stepper:
         # A copied model has neither the optimizer, the sink nor the log of the original.
         self._copied = recorder, reader, parameters, policy, guard, model_sink, attachment
         self._recorder, self._parameters, self._attachment = recorder, parameters, attachment
-        self._policy, self._guard, self._model_sink = policy, guard, model_sink
+        # The first release pickled the policy, and no guard.
+        if guard is None and policy != "record":
+            guard = Guard(recorder, reader, Parameters(None), Policy(policy))
+        self.guard, self._model_sink = guard, model_sink
         self._send, self._step_reader = send, StepReader(recorder, reader)
         self._rates = LearningRates(recorder)
         self.log: StepLog | None = None
         self.audit: Audit | None = None
         self._past_spikes = PastSpikes(recorder, reader)
         self._undo: list[Callable[[], None]] = []
-        self._automatic = self._warned = self._closed = False
+        self._automatic = self._closed = False
         self._step_at_last_scaling = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,6 +61,8 @@ class Stepper:
         """From now on the optimizer ends the steps. Without one, `step` does."""
         if optimizer is not None:
             self._automatic = True
+            if self.guard:
+                self.guard.follow_optimizer()
             self._undo.append(follow_optimizer(optimizer, self))
             if self._recorder.scaler is not None:
                 self._undo.append(follow_scaler(self._recorder.scaler, self))
@@ -74,6 +75,8 @@ class Stepper:
         self._parameters.cancel_update()
         if self._model_sink:
             self._model_sink.backward_end.close()
+        if self.guard:
+            self.guard.close()
         if self.audit:
             self.audit.close()
         if self.log:
@@ -82,6 +85,8 @@ class Stepper:
     def reset(self) -> None:
         if self.audit:
             self.audit.reset()
+        if self.guard:
+            self.guard.reset()
         self._step_reader.reset()
         self._past_spikes.reset()
         if self.log:
@@ -105,18 +110,20 @@ class Stepper:
         if not self._closed:
             self._record_parameters(None, excused=self._recorder.scaler is not None)
             self._parameters.record_update()
-        error = self._check()
+        error = self._check(None, automatic=False)
         self._end_step()
-        if error:
+        if isinstance(error, Exception):
             raise error
 
-    def before_update(self, optimizer: torch.optim.Optimizer, first: bool) -> Exception | None:
+    def before_update(self, optimizer: torch.optim.Optimizer, first: bool) -> Objection:
         # Only a fused optimizer gets scaled gradients, and it applies none that overflowed.
         scale, fused = getattr(optimizer, "grad_scale", None), hasattr(optimizer, "found_inf")
         self._record_parameters(scale, excused=fused, first=first)
         if first:
             self._rates.record(optimizer)
-        error = self._check()
+        if first and self.guard:
+            self.guard.checks.updates.before_update()
+        error = self._check(optimizer, automatic=True, first=first)
         if first and not error:
             self._parameters.begin_update()
         if self.audit and not error:
@@ -127,15 +134,17 @@ class Stepper:
         if applied:
             self._parameters.record_update()
         self._parameters.cancel_update()
+        if self.guard:
+            self.guard.after_update(applied)
         if self.audit:
             self.audit.after_update(applied)
         self._end_step()
 
-    def after_scaling(self) -> Exception | None:
+    def after_scaling(self) -> Objection:
         """A scaler that finds an overflow never calls the optimizer."""
         error = None
         if self._recorder.step == self._step_at_last_scaling:
-            error = self._check()
+            error = self._check(None, automatic=True)
             self._end_step()
         self._step_at_last_scaling = self._recorder.step
         return error
@@ -146,22 +155,16 @@ class Stepper:
         if first:
             self._parameters.record_values()
             self._parameters.record_gradients(loss_scale, excused)
-        if self._guard:
-            self._guard.before_update(loss_scale, excused, again=self._policy != "warn")
+        if self.guard:
+            again = self.guard.policy.nonfinite in ("raise", "skip")
+            self.guard.checks.before_update(loss_scale, excused, again)
 
-    def _check(self) -> Exception | None:
-        if self._guard is None or self._closed or self._capturing():
+    def _check(
+        self, optimizer: torch.optim.Optimizer | None, automatic: bool, first: bool = True
+    ) -> Objection:
+        if self.guard is None or self._closed or self._capturing():
             return None
-        found = self._guard.check()
-        if found and self._policy == "raise":
-            return NonFiniteError(
-                f"NaN or infinity first appeared in {found}. The monitor's report has the figures; "
-                "on_nonfinite='record' lets training go on."
-            )
-        if found and not self._warned:
-            self._warned = True
-            warnings.warn(f"NaN or infinity first appeared in {found}.", Notice, stacklevel=2)
-        return None
+        return self.guard.check(optimizer, automatic, first)
 
     def _end_step(self) -> None:
         if self._send and not (self._recorder.paused or self._closed or self._capturing()):
@@ -173,22 +176,30 @@ class Stepper:
         self._begin_step()
 
     def _begin_step(self) -> None:
-        if self._closed or self._recorder.paused:
+        if self._closed:
+            return
+        if self._model_sink and (found := self._unclipped_parameters()):
+            self._model_sink.backward_end.reset()
+            self._model_sink.backward_end.hook_parameters(found)
+        if self._recorder.paused:
             return
         if self._attachment:
             self._attachment.follow_model()
         for each in self._model_sink.of_blocks if self._model_sink else ():
             each.follow_model()
-        if self._model_sink and (found := self._parameters.find("param_grad_unclipped")):
-            self._model_sink.backward_end.reset()
-            self._model_sink.backward_end.hook_parameters(found)
         # With no optimizer to say when it begins, an update runs from one step to the next.
         if not self._automatic:
             self._parameters.begin_update()
 
+    def _unclipped_parameters(self) -> Found | None:
+        """Those whose gradients must be read in any backward pass, through the output or not."""
+        if self.guard and self.guard.checks.missed_backward:
+            return self.guard.parameters.find()
+        return self._parameters.find("param_grad_unclipped")
+
     def _capturing(self) -> bool:
         capturing = any(is_capturing(device) for device, _ in self._recorder.tables)
         if capturing:
-            message = "to=, log= and on_nonfinite= cannot act inside a CUDA graph. Step outside it."
+            message = "to=, log= and the guard cannot act inside a CUDA graph. Step outside it."
             warnings.warn(message, Notice, stacklevel=2)
         return capturing

@@ -19,7 +19,8 @@ from pyhookext.kernels.site_state import ENTRY_WORDS
 from pyhookext.monitor.audit import Audit
 from pyhookext.monitor.block_outputs import attach_to_blocks
 from pyhookext.monitor.channels import ChannelChooser, ChannelDim
-from pyhookext.monitor.guard import Guard
+from pyhookext.monitor.guard import POLICIES, Guard, Policy
+from pyhookext.monitor.guard.kept_calls import KeptCalls
 from pyhookext.monitor.model_sink import ModelSink
 from pyhookext.monitor.monitor import Monitor
 from pyhookext.monitor.parameter_sites import ParameterSites
@@ -33,7 +34,6 @@ from pyhookext.wrappers import named_layers
 
 __all__ = ["Monitor", "watch"]
 
-_POLICIES = ("record", "warn", "raise")
 _SURELY_FITS = 2**30
 
 
@@ -51,7 +51,9 @@ def watch(
     scaler: torch.amp.GradScaler | None = None,
     to: Any = None,
     log: str | os.PathLike[str] | None = None,
-    on_nonfinite: Literal["record", "warn", "raise"] = "record",
+    on_nonfinite: Literal["record", "warn", "raise", "skip"] = "record",
+    on_spike: Literal["record", "warn", "raise", "skip"] = "record",
+    explain: bool = False,
 ) -> Monitor:
     """Keep running statistics of a model's layers, on their own devices.
 
@@ -64,6 +66,9 @@ def watch(
     `histogram_every` also fills the histograms, and the last `history` are kept. `scaler` takes a
     GradScaler's scale out of the gradients. `to` is a TensorBoard writer, a W&B run or a function,
     and gets each recorded step. `log` is a folder that gets the whole run, for `hx.open_run`.
+
+    `on_nonfinite`, `on_spike` and `explain` turn on a check of every step, whatever `every` is.
+    `explain` replays a step that went wrong, to find the op, the line and the samples.
     """
     ats, named = parse_at(at, LAYER_ATS + PARAMETER_ATS), dict(named_layers(model))
     # It is read twice.
@@ -78,15 +83,20 @@ def watch(
             _count("histogram_every", histogram_every, 1),
         )
     )
-    policy, send = _policy("on_nonfinite", on_nonfinite), sender_for(to)
-    folder = checked_folder(log)
+    send, folder = sender_for(to), checked_folder(log)
     optimizer, recorder.scaler = _optimizer(optimizer), _scaler(scaler)
+    policy = Policy(
+        _policy("on_nonfinite", on_nonfinite, optimizer), _policy("on_spike", on_spike, optimizer)
+    )
+    if not isinstance(explain, bool):
+        raise InvalidTypeError(f"Expected explain to be True or False, but found {explain!r}.")
+    guarded = explain or policy != Policy()
 
-    reader, everything = Reader(recorder), Parameters(model, copied=policy != "record")
+    reader, everything = Reader(recorder), Parameters(model, copied=guarded)
     wanted = any(each in PARAMETER_ATS for each in ats)
     parameters = Parameters(model if wanted else None, [""] if layers is None else chosen)
     parameter_sites = ParameterSites(recorder, parameters)
-    guard = None if policy == "record" else Guard(recorder, reader, everything)
+    guard = Guard(recorder, reader, everything, policy) if guarded else None
     sink = ModelSink(recorder, parameter_sites, guard)
 
     with contextlib.ExitStack() as on_failure:
@@ -101,10 +111,15 @@ def watch(
             sink.of_blocks = attach_to_blocks(model, named, recorder)
         for each in sink.of_blocks:
             on_failure.callback(each.close)
-        steps = Stepper(recorder, reader, parameter_sites, policy, guard, sink, attachment, send)
+        steps = Stepper(
+            recorder, reader, parameter_sites, policy.nonfinite, guard, sink, attachment, send
+        )
         on_failure.callback(steps.close)
         if folder:
             steps.log = StepLog(steps, folder, recorder, reader, everything)
+        if guard:
+            guard.incidents.folder = folder
+            guard.calls = KeptCalls(model, recorder) if explain else None
         if optimizer is not None:
             steps.audit = Audit(recorder, reader, everything)
         steps.follow(optimizer)
@@ -131,10 +146,20 @@ def _history(history: Any, sites: int, model: nn.Module) -> int:
     return length
 
 
-def _policy(name: str, policy: str) -> str:
-    if policy not in _POLICIES:
+def _policy(name: str, policy: str, optimizer: torch.optim.Optimizer | None) -> str:
+    if policy not in POLICIES:
         raise InvalidValueError(
-            f"Expected {name} to be one of {', '.join(map(repr, _POLICIES))}, but found {policy!r}."
+            f"Expected {name} to be one of {', '.join(map(repr, POLICIES))}, but found {policy!r}."
+        )
+    if policy == "skip" and optimizer is None:
+        raise InvalidValueError(
+            f"Expected optimizer= with {name}='skip', since it is the optimizer's step that is "
+            "skipped. With several optimizers, pass 'raise' and call mon.step() before them."
+        )
+    if policy == "skip" and isinstance(optimizer, torch.optim.LBFGS):
+        raise InvalidValueError(
+            f"Expected {name} to be 'raise' or 'warn' for LBFGS, but found 'skip'. LBFGS changes "
+            "the weights between its evaluations, so its step cannot be left out."
         )
     return policy
 

@@ -2,7 +2,7 @@
 
 import os
 import textwrap
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -50,7 +50,7 @@ class Incident:
     _replay: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
-        lines = []
+        lines, held_back = [], " The step was not applied." * self.skipped
         if self.file is not None:
             lines += [f'File "{self.file}", line {self.line}', f"  {self.source}".rstrip()]
         if where := self._place_in_the_data():
@@ -63,7 +63,7 @@ class Incident:
                 printable(note), 98, subsequent_indent="  ", break_long_words=False,
                 break_on_hyphens=False,
             )  # fmt: skip
-        return "\n  ".join(map(printable, [self.summary, *filter(None, lines)]))
+        return "\n  ".join(map(printable, [self.summary + held_back, *filter(None, lines)]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the batch and the random state, for `torch.load(path, weights_only=True)`."""
@@ -76,6 +76,9 @@ class Incident:
         contents = {"format": FILE_FORMAT, "version": FILE_VERSION, "incident": self.details()}
         with file_errors("write", path), replacing(path) as partial, partial.open("wb") as file:
             torch.save({**contents, **self._replay}, file)
+
+    def noting(self, *notes: str) -> "Incident":
+        return replace(self, notes=(*self.notes, *notes))
 
     def details(self) -> dict[str, Any]:
         """All but the tensors, as JSON can hold it."""

@@ -42,6 +42,11 @@ running_ddp = private(
     lambda: None,
     "each rank of a DDP model decides alone whether to apply a step",
 )
+default_store = private(
+    "torch.distributed.distributed_c10d:_get_default_store",
+    lambda: None,
+    "ranks cannot agree to skip a step",
+)
 
 
 class Caller(NamedTuple):
@@ -119,10 +124,6 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
-def allows_uneven_inputs(ddp: nn.Module) -> bool:
+def allows_uneven_inputs(ddp: nn.Module | None) -> bool:
     """Whether a rank may leave the training loop early, and only mirror DDP's own collectives."""
     return getattr(getattr(ddp, "_join_config", None), "enable", False)
