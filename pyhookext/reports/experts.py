@@ -10,6 +10,7 @@ from torch import Tensor
 from pyhookext.hooks.sites import LAYER_ATS
 from pyhookext.kernels.binning import LogBins, edges
 from pyhookext.record.record import Record
+from pyhookext.record.rows import SiteRows
 
 # The list of experts, one's number, and the layer inside that.
 _IN_EXPERT = re.compile(r"(.*experts?)[._]([0-9]{1,5})((?:\..*)?)", re.IGNORECASE | re.DOTALL)
@@ -24,6 +25,8 @@ class Load(NamedTuple):
     shares: Tensor
     # For experts that are modules, the site that counts each one's tokens: None if it never ran.
     places: list[int | None]
+    # Otherwise the site that holds the chosen experts' numbers.
+    router: int | None = None
 
 
 def loads(record: Record) -> list[Load]:
@@ -64,23 +67,27 @@ def _of_routers(record: Record) -> list[Load]:
     for layer, places in outputs.items():
         indices = [place for place in places if record.sites[place].dtype in _INDICES]
         sizes = [int(record.figures["count"][place]) for place in places if place not in indices]
-        if len(indices) == 1 and sizes and (shares := _shares(record, indices[0], sizes)):
-            found.append(Load(layer, torch.tensor(shares, dtype=torch.float64, device="cpu"), []))
+        if len(indices) == 1 and sizes and (count := _expert_count(record, indices[0], sizes)):
+            shares = routed_shares(record.histograms, indices[0], count)
+            found.append(Load(layer, shares, [], indices[0]))
     return found
 
 
-def _shares(record: Record, place: int, sizes: list[int]) -> list[float]:
+def _expert_count(record: Record, place: int, sizes: list[int]) -> int:
     """`sizes` are those of the router's other outputs: a weight per choice, and maybe logits."""
     choices, low, high = (record.figures[x][place].item() for x in ("count", "min", "max"))
-    counters, counts = record.histograms.of(place)
-    if choices not in sizes or not (0 <= low <= high < _MOST_EXPERTS and len(counts)):
-        return []
+    binned = record.histograms.lengths[place] > 0
+    if choices not in sizes or not (0 <= low <= high < _MOST_EXPERTS and binned):
+        return 0
     # There are this many experts for each that a token gets, which shows idle ones at the end.
     multiple = max(sizes) // math.gcd(max(sizes), int(choices))
-    experts = min(math.ceil((high + 1) / multiple) * multiple, _MOST_EXPERTS)
+    return min(math.ceil((high + 1) / multiple) * multiple, _MOST_EXPERTS)
+
+
+def routed_shares(histograms: SiteRows, router: int, experts: int) -> Tensor:
+    """From the histogram of the experts' numbers. From 64 on, neighbours share a bin."""
+    counters, counts = histograms.of(router)
     numbers = torch.arange(experts, dtype=torch.float64, device="cpu")
     bins = torch.searchsorted(edges(LogBins()), numbers, right=True)
-    # From 64 on, neighbours share a bin.
     held = (counts * (counters == bins[:, None])).sum(1) / (bins == bins[:, None]).sum(1).double()
-    shares: list[float] = (held / counts.sum()).tolist()
-    return shares
+    return held / counts.sum()

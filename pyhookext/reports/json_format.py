@@ -16,6 +16,7 @@ from pyhookext.hooks.sites import Sites
 from pyhookext.kernels import moments
 from pyhookext.kernels.binning import Binning, Bins, LogBins, edges
 from pyhookext.record import codec
+from pyhookext.record.incident import incidents_of
 from pyhookext.record.nonfinite import first_nonfinite
 from pyhookext.record.record import REMARKS, Record
 from pyhookext.record.rows import SiteRows, integers, places_in_runs
@@ -31,6 +32,7 @@ def _head(record: Record, findings: Sequence[Finding]) -> dict[str, Any]:
         "bins": codec.plain_binning(run.pop("binning")),
         **run,
         "first_nonfinite": asdict(origin) if origin else None,
+        "incidents": [each.details() for each in incidents_of(record)],
         "findings": [_plain_finding(each) for each in findings],
         "remarks": REMARKS,
     }

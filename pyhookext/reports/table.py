@@ -11,7 +11,7 @@ from pyhookext.record.rows import SiteRows, integers
 from pyhookext.reports.findings.finding import Finding
 from pyhookext.reports.printed.drawing import aligned, blocks, real, strip
 from pyhookext.reports.printed.folding import Exceptions
-from pyhookext.reports.printed.overview import overview
+from pyhookext.reports.printed.overview import advice, overview
 from pyhookext.reports.roles import FEWEST_FOLDED, MOST_UNFOLDED, Role, roles
 from pyhookext.statistics.distribution import Distributions
 from pyhookext.statistics.figures import figures
@@ -39,7 +39,7 @@ def label(name: str) -> str:
 
 def render(record: Record, findings: Sequence[Finding], fold: bool = True) -> str:
     sections = {at: record.at(at) for at in record.chosen.ats}
-    parts = overview(record, findings)
+    parts = overview(record, findings, whole=not fold)
     shown = [place for places in sections.values() for place in places]
     deep = any(len(places) > MOST_UNFOLDED for places in sections.values())
     if deep:
@@ -61,7 +61,7 @@ def render(record: Record, findings: Sequence[Finding], fold: bool = True) -> st
         parts.append("\n".join(f"[{each}] {REMARKS[each]}." for each in remarks))
     if empty := [at for at, places in sections.items() if not places]:
         parts.append(f"Nothing seen at {printable(', '.join(empty))}.")
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, *advice(findings)])
 
 
 def _whole(record: Record, at: str, places: list[int]) -> str:

@@ -61,3 +61,54 @@ def small_report():
             model(batch)
             mon.step()
     return mon.report()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8)
+        self.gain = 1.0
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)) * self.gain)
+
+
+class Deep(nn.Module):
+    """Returns its loss."""
+
+    def __init__(self, depth):
+        super().__init__()
+        self.layers, self.head = nn.ModuleList(Block() for _ in range(depth)), nn.Linear(8, 1)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x).square().mean()
+
+
+def deep_run(gain=lambda step: 1, steps=40, **options):
+    """The report and the losses. `gain(step)` multiplies the input of `layers.17.down`."""
+    torch.manual_seed(0)
+    model, losses = Deep(20), []
+    optimizer = torch.optim.SGD(model.parameters())
+    with hx.watch(model, optimizer=optimizer, **{"at": "output", **options}) as mon:
+        for step in range(steps):
+            model.layers[17].gain, optimizer.param_groups[0]["lr"] = gain(step), 1e-7 * (step + 1)
+            loss = model(torch.randn(64, 8))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+    return mon.report(), losses
+
+
+def experts_report(tokens_by_step, **options):
+    """Each step's entry says how many tokens each expert gets."""
+    model = nn.ModuleDict({"experts": nn.ModuleList(nn.Linear(2, 2) for _ in tokens_by_step[0])})
+    with hx.watch(model, at="output", **options) as mon:
+        for tokens in tokens_by_step:
+            for expert, count in zip(model["experts"], tokens, strict=True):
+                if count:
+                    expert(torch.randn(count, 2))
+            mon.step()
+    return mon.report()

@@ -33,7 +33,7 @@ const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${(100 * sha
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const median = (values) => Float64Array.from(values).sort()[values.length >> 1] ?? NaN;
-const times = (ratio) => (ratio < 1 ? "\u00f7" : "\u00d7") + real(Number(Math.max(ratio, 1 / ratio).toPrecision(2)));
+const times = (ratio) => (ratio < 1 ? "1/" : "\u00d7") + real(Number(Math.max(ratio, 1 / ratio).toPrecision(2)));
 // Control characters are spelled out, as some would hide or reorder the text around them.
 const visible = (text) => text.replace(/[\p{Cc}\p{Cf}\p{Cs}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
 const badge = (text, kind, title = null) => html("span", { class: `badge ${kind}`, title }, text);
@@ -91,13 +91,13 @@ function chart(marks, [left, right], columns, describe) {
 }
 
 // Where a value lies between the least and the largest of `values`, from 0 to 1. A log scale spans
-// at least `leastRatio`, so that what is flat looks flat.
-function scaleFor(values, log, leastRatio = 1) {
+// at least `leastRatio`, so that what is flat looks flat. With `root`, heights go by the square root.
+function scaleFor(values, log, leastRatio = 1, root = false) {
   const usable = values.filter((value) => (log ? value > 0 : Number.isFinite(value)));
   let [low, high] = [smallest(usable), largest(usable)];
   const missing = log ? Math.sqrt((leastRatio * low) / high) : 0;
   if (missing > 1) [low, high] = [low / missing, high * missing];
-  const position = log ? Math.log : (value) => value;
+  const position = log ? Math.log : (value) => (root ? Math.sign(value) * Math.sqrt(Math.abs(value)) : value);
   const share = (value) => {
     if (log && value <= 0) return 0;
     return high > low ? (position(value) - position(low)) / (position(high) - position(low)) : 0.5;
@@ -107,9 +107,9 @@ function scaleFor(values, log, leastRatio = 1) {
 
 // Lines and bands over equal columns, as wide as the parent. NaN is no value. The scale's ends are
 // written to the right of it, where the parent must leave room.
-function plot({ height, lines, bands = [], faults = [], log = false, leastRatio, describe }) {
+function plot({ height, lines, bands = [], faults = [], log = false, leastRatio, root, describe }) {
   const all = [...lines.map((each) => each.values), ...bands.flatMap((each) => [each.low, each.high])];
-  const scale = scaleFor(all.flatMap((values) => [...values]), log, leastRatio);
+  const scale = scaleFor(all.flatMap((values) => [...values]), log, leastRatio, root);
   const columns = all[0].length;
   const points = (values) => Array.from(values, (value, i) => (Number.isNaN(value)
     ? null
@@ -148,7 +148,8 @@ const DIVERGING = [
   [245, 150, 20, 0], [245, 150, 20, 175], [240, 105, 0, 255],
 ];
 const FAULT = [235, 30, 70, 255];
-const ZERO = [140, 146, 158, 255];
+const ZERO = [120, 126, 138, 255];
+const NO_DATA = [120, 126, 138, 60];
 const css = ([red, green, blue, alpha]) => `rgb(${red} ${green} ${blue} / ${alpha / 255})`;
 
 function colourAt(palette, share) {

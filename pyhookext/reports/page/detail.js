@@ -17,18 +17,23 @@ function historyChart(site) {
   return html("figure", {}, filled(node, {}, incidentMarks()), stepAxis(3));
 }
 
-function driftChart({ drift }) {
+function driftSection({ drift }, section) {
   const { spans, quantiles } = report.drift;
-  const rows = quantiles.map((_, i) => part(drift, i, quantiles.length));
+  const windows = report.curveSteps.map(([step]) => spans.findLastIndex(([first]) => first <= step));
+  const rows = quantiles.map((_, i) => Float32Array.from(windows, (k) => part(drift, i, quantiles.length)[k]));
+  const ranges = rows[0].map((low, i) => rows.at(-1)[i] - low).filter((range) => range > 0);
+  const root = largest(ranges) > STRIKING_RATIO * smallest(ranges);
   const middle = rows.length >> 1;
   const text = (i) => rows.map((row, k) => `${+(100 * quantiles[k]).toFixed(1)}%: ${real(row[i])}`).reverse();
   const node = plot({
-    height: 80,
+    height: 96,
+    root,
     bands: rows.slice(0, middle).map((low, i) => ({ low, high: rows.at(-1 - i) })),
     lines: [{ values: rows[middle] }],
-    describe: (i) => [spanName(spans[i]), ...text(i)].join("\n"),
+    describe: (i) => (windows[i] < 0 ? "" : [spanName(spans[windows[i]]), ...text(i)].join("\n")),
   });
-  return html("figure", {}, node, endsAxis(`step ${whole(spans[0][0])}`, whole(spans.at(-1)[1])));
+  const figure = html("figure", {}, filled(node, {}, incidentMarks()), stepAxis(3));
+  return section("Quantiles", `0.1% to 99.9%${root ? ", heights by square root" : ""}`, figure);
 }
 
 function valuesChart({ low, high, shares }) {
@@ -107,7 +112,7 @@ function drawDetail(site) {
     site.remarks.map((remark) => html("p", { class: "warning" }, `${report.remarks[remark]}.`)),
     html("dl", {}, figures.map(([title, text]) => html("div", {}, html("dt", {}, title), html("dd", {}, text)))),
     stepped ? section("By step", `${site.other ? "RMS of both runs" : "RMS and peak"}, log scale`, historyChart(site)) : null,
-    site.drift ? section("Over the run", "median, and 68%, 95% and 99.8% of values", driftChart(site)) : null,
+    stepped && site.drift ? driftSection(site, section) : null,
     site.bars ? section("Values", "0.1% to 99.9%, heights by square root", valuesChart(site.bars)) : null,
     site.octaves ? section("Magnitudes", "against the range of fp16 and fp8", magnitudesChart(site.octaves)) : null,
     site.channels ? channelSections(site, section) : null,

@@ -72,7 +72,7 @@ function loadPanel({ name, shares, series }) {
   if (series) {
     const [values, spans] = [unpacked(series), report.loadSteps];
     const shareAt = (expert, column) => values[expert * spans.length + column];
-    const canvas = heatMap(count, spans.length, (...cell) => (shareAt(...cell) >= 0 ? ratioColour(shareAt(...cell) * count, Math.min(count, 8)) : null));
+    const canvas = heatMap(count, spans.length, (...cell) => (shareAt(...cell) >= 0 ? ratioColour(shareAt(...cell) * count, Math.min(count, 8)) : NO_DATA));
     withTip(canvas, (x, y) => {
       const [expert, column] = [Math.floor(y * count), Math.floor(x * spans.length)];
       return `expert ${expert}, ${spanName(spans[column])}: ${shareAt(expert, column) >= 0 ? percent(shareAt(expert, column)) : "no data"}`;

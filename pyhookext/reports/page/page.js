@@ -1,7 +1,5 @@
 // The head of the page, and what a click or the filter does to the rest.
 
-const WHOLE_INCIDENTS = 2;
-
 function choose(site) {
   view.chosen = site;
   if (view.tab !== site.tab || !view.shown.includes(site)) {
@@ -55,39 +53,45 @@ const entry = (source, severity, ...body) =>
 const linked = (site, text) => (site ? html("button", { onclick: () => choose(site) }, text) : html("span", {}, text));
 const folded = (summary, body) => html("details", {}, html("summary", {}, summary), html("div", {}, body));
 
+// The first is whole. The others open from their first lines.
 function incidentEntries() {
-  const { incidents } = report;
-  const text = (incident) => html("pre", {}, linked(siteAt(incident.place), incidentText(incident)));
-  const rest = incidents.slice(WHOLE_INCIDENTS);
-  const more = report.incidentCount - WHOLE_INCIDENTS;
-  return incidents.slice(0, WHOLE_INCIDENTS).map((incident, i) => entry(
-    { kind: "incident" },
-    incident.kind === "spike" ? "warning" : "error",
-    text(incident),
-    rest.length && i === WHOLE_INCIDENTS - 1 ? folded(counted(more, "later incident"), rest.map(text)) : null,
-  ));
+  const [first, ...rest] = report.incidents;
+  if (!first) return [];
+  const inFull = (incident) => html("pre", {}, linked(siteAt(incident.place), incidentText(incident)));
+  const brief = (incident) => {
+    const [summary, ...lines] = incidentText(incident).split("\n");
+    return lines.length ? folded(summary, html("pre", {}, linked(siteAt(incident.place), lines.join("\n")))) : inFull(incident);
+  };
+  const unlisted = report.incidentCount - report.incidents.length;
+  const later = [rest.map(brief), unlisted ? html("span", { class: "muted" }, `The JSON has ${counted(unlisted, "other")} between these.`) : null];
+  return [entry({ kind: "incident" }, severityOf(first), inFull(first), rest.length ? folded(counted(report.incidentCount - 1, "more incident"), later) : null)];
 }
 
 function findingEntry(finding) {
   const [first, ...others] = finding.sentences.map((text, i) => linked(siteAt(finding.places[i]), visible(text)));
   const unlisted = finding.places.length - finding.sentences.length;
-  if (unlisted) others.push(html("span", { class: "muted" }, `The filter "${kindName(finding)}" finds the other ${whole(unlisted)}.`));
+  if (unlisted) others.push(html("span", { class: "muted" }, `The JSON lists the other ${whole(unlisted)}.`));
   return entry(finding, finding.severity, first, others.length ? folded(counted(finding.places.length - 1, "other site"), others) : null);
 }
 
 function drawFindings() {
-  const entries = [...incidentEntries(), ...report.findings.map(findingEntry)];
-  refill("findings", entries.length ? entries : html("p", { class: "finding muted" }, "No findings."));
+  const [advice, others] = [true, false].map((wanted) => report.findings.filter((each) => each.advice === wanted));
+  const entries = [...incidentEntries(), ...others.map(findingEntry)];
+  refill(
+    "findings",
+    entries.length ? entries : html("p", { class: "finding muted" }, "No findings."),
+    advice.length ? folded(`${counted(advice.length, "note")} on running in a lower precision`, advice.map(findingEntry)) : null,
+  );
 }
 
 // The site of the gravest finding, or else the one that rose highest above its usual level.
 function firstChoice() {
   const grave = report.findings.filter((each) => each.severity !== "note").map((each) => each.places[0]);
-  const blamed = [...report.incidents.map((each) => each.place), ...grave].map(siteAt).find(Boolean);
+  const blamed = [...report.incidents.filter((each) => !each.run).map((each) => each.place), ...grave].map(siteAt).find(Boolean);
   const rise = (site) => largest(site.history.rms.filter((value) => value > 0)) / usualOf(site.history.rms) || 0;
   const inTab = sites.filter((site) => site.tab === sites[0].tab);
   const rises = inTab.map(rise);
-  return blamed ?? (largest(rises) >= STRIKING_RATIO ? inTab[rises.indexOf(largest(rises))] : sites[0]);
+  return blamed ?? (largest(rises) >= STRIKING_RATIO ? inTab[rises.indexOf(largest(rises))] : inTab.find((site) => !site.role.blocks) ?? sites[0]);
 }
 
 drawSummary();

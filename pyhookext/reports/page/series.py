@@ -10,6 +10,7 @@ from pyhookext.kernels import moments
 from pyhookext.record.record import Record
 from pyhookext.record.rows import SiteRows, integers
 from pyhookext.reports.curves import Curve
+from pyhookext.reports.experts import Load, routed_shares
 from pyhookext.reports.page.packing import FLOAT_BYTES
 from pyhookext.statistics.figures import figure
 
@@ -17,23 +18,29 @@ SERIES = ("leastRms", "rms", "absmax", "zeros", "nonfinite")
 COLUMN_BYTES = len(SERIES) * FLOAT_BYTES
 # Bounds the temporaries, however long the run is.
 _ROWS_AT_ONCE = 2**18
+# How many gaps between steps may be drawn narrower than they are.
+_MOST_BREAKS = 100
+_RECENT_STEPS = 50
 
 
 class StepAxis:
-    """The recorded steps of some records, evenly spaced."""
+    """The recorded steps of some records, to scale but for the widest gaps, such as a pause."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.steps = integers([])
         for keys in (part for x in records for part in x.history.keys.split(_ROWS_AT_ONCE)):
             if not (len(self.steps) and self.steps[self._ranks(keys)].equal(keys)):
                 self.steps = torch.cat([self.steps, keys]).unique()
-
-    def __len__(self) -> int:
-        return len(self.steps)
+        gaps = self.steps.diff().sort().values
+        widest = int(gaps[-min(_MOST_BREAKS, len(gaps) // 2 + 1)]) if len(gaps) else 1
+        widths = self.steps.diff(append=self.steps[-1:] + widest).clamp(max=widest)
+        self._twice_middles, self._length = 2 * widths.cumsum(0) - widths, int(widths.sum())
+        # With more, some would hold no step.
+        self.most_columns = self._length // widest
 
     def column_of(self, steps: Tensor, columns: int) -> Tensor:
         """The one that holds a step's middle, so that any two widths line up."""
-        return (2 * self._ranks(steps) + 1) * columns // (2 * max(len(self), 1))
+        return self._twice_middles[self._ranks(steps)] * columns // max(2 * self._length, 1)
 
     def spans(self, columns: int) -> list[list[int]]:
         """The first and the last step of each column."""
@@ -42,7 +49,7 @@ class StepAxis:
         return torch.stack([self.steps[ends - sizes], self.steps[ends - 1]], 1).tolist()
 
     def _ranks(self, steps: Tensor) -> Tensor:
-        return torch.searchsorted(self.steps, steps.contiguous()).clamp(max=len(self) - 1)
+        return torch.searchsorted(self.steps, steps.contiguous()).clamp(max=len(self.steps) - 1)
 
 
 def pooled(
@@ -79,8 +86,21 @@ def pooled_curve(curve: Curve, axis: StepAxis, columns: int) -> Tensor:
     return torch.stack([*reduced, places[~finite].bincount(minlength=columns).double()])
 
 
-def pooled_load(record: Record, places: list[int | None], axis: StepAxis, columns: int) -> Tensor:
-    """[expert, column]: the share of the tokens."""
+def pooled_load(record: Record, load: Load, axis: StepAxis, columns: int) -> Tensor | None:
+    """[expert, column]: the share of the tokens. A router has it only by a log's windows."""
+    if load.router is None:
+        return _load_of_modules(record, load.places, axis, columns)
+    if len(windows := record.windows) < 2:
+        return None
+    shares = [routed_shares(x.histograms, load.router, len(load.shares)) for x in windows]
+    starts = integers([first for first, _ in axis.spans(columns)])
+    within = torch.searchsorted(integers([x.first for x in windows]), starts, right=True) - 1
+    return torch.stack(shares, 1)[:, within.clamp(min=0)]
+
+
+def _load_of_modules(
+    record: Record, places: list[int | None], axis: StepAxis, columns: int
+) -> Tensor:
     experts = integers([number for number, place in enumerate(places) if place is not None])
     sites = integers([place for place in places if place is not None])
     rows = record.history.select(sites)
@@ -89,6 +109,10 @@ def pooled_load(record: Record, places: list[int | None], axis: StepAxis, column
     in_history = torch.zeros_like(sites).index_add_(0, rows.sites, counts)
     cut = (rows.lengths == rows.lengths.max()) & (in_history < record.figures["count"][sites])
     kept = rows.keys >= (rows.padded(rows.keys, 0)[:, 0] * cut).max()
+    # Of a long log, a step is kept for the one expert that had a peak in it, without the others.
+    steps, ranks = rows.keys.unique(return_inverse=True)
+    tokens = torch.zeros_like(steps).index_add_(0, ranks, counts)
+    kept &= 2 * tokens[ranks] >= tokens[-_RECENT_STEPS:].median()
     cells = experts[rows.sites] * columns + axis.column_of(rows.keys, columns)
     sums = counts.new_zeros(len(places) * columns).index_add_(0, cells, counts * kept)
     load = sums.view(len(places), columns).double()

@@ -2,18 +2,28 @@
 
 const MAP_HEIGHT = 480;
 const MOST_BANDS = 40;
+// The share of a band's cells up to which its first non-finite one gets a ring.
+const MOST_RINGED = 0.01;
 // Colours are full at this many times a site's level, and a cell gets a ring from the second.
 const [FULL_RATIO, STRIKING_RATIO] = [30, 10];
+const RECENT_COLUMNS = 7;
 
-// A line through a chart over the steps for each incident, with its text.
-function incidentMarks(flags = false) {
-  return report.incidents.map((incident) => {
-    const share = shareOfStep(incident.step);
-    if (share === null) return null;
-    const kind = `incident ${incident.kind === "spike" ? "warning" : "error"}${flags ? " flag" : ""}`;
-    const mark = html("div", { class: kind, style: `left:${100 * share}%` });
-    return flags ? withTip(mark, () => incidentText(incident)) : mark;
-  });
+// A line through a chart over the steps for each incident.
+const incidentMarks = () => report.incidents.map((incident) => markAt(incident.step, `incident ${severityOf(incident)}`));
+const severityOf = (incident) => (incident.kind === "spike" ? "warning" : "error");
+
+function markAt(step, kind) {
+  const share = shareOfStep(step);
+  return share === null ? null : html("div", { class: kind, style: `left:${100 * share}%` });
+}
+
+// Each flag has a step, a severity, a text and maybe a place.
+function flagLane(title, flags) {
+  const marks = flags.map(({ step, severity, text, place }) => {
+    const mark = markAt(step, `incident flag ${severity}`);
+    return mark && filled(withTip(mark, () => text), { onclick: () => siteAt(place) && choose(siteAt(place)) }, []);
+  }).filter(Boolean);
+  return marks.length ? lane(html("strong", {}, title), html("div", { class: "flags" }, marks.reverse())) : null;
 }
 
 const incidentText = ({ run, text }) => (hasOther ? `${runLabels[run]}: ` : "") + text.split("\n").map(visible).join("\n");
@@ -62,7 +72,8 @@ function drawCurves() {
   const titles = [...new Set(report.losses.map((each) => each.label))];
   refill(
     "curves",
-    report.incidents.length ? lane(html("strong", {}, "incidents"), html("div", { class: "flags" }, incidentMarks(true))) : null,
+    flagLane("incidents", report.incidents.map((x) => ({ ...x, severity: severityOf(x), text: incidentText(x) }))),
+    flagLane("findings", report.findings.filter((x) => x.step !== null).map((x) => ({ ...x, text: visible(x.sentences[0]), place: x.places[0] }))),
     titles.map((title, i) => curveLane(visible(title), report.losses.filter((each) => each.label === title), i ? 44 : 72)),
     report.rates.length ? curveLane("learning rate", report.rates, 36) : null,
   );
@@ -70,11 +81,23 @@ function drawCurves() {
 
 const fartherFromOne = (a, b) => (Math.abs(Math.log(b)) > Math.abs(Math.log(a)) ? b : a);
 
+// Against the columns just before, or 0 unless it is striking. The median over the run would hide
+// a spike in a time when the site was still small.
+function suddenRise(rms, i) {
+  if (i < RECENT_COLUMNS / 2 || !(rms[i] >= STRIKING_RATIO * Math.min(rms[i - 1], rms[i - 3]))) return 0;
+  const rise = rms[i] / usualOf(rms.subarray(Math.max(i - RECENT_COLUMNS, 0), i));
+  return rise >= STRIKING_RATIO ? rise : 0;
+}
+
 // Each gives a site's value in every column.
 const METRICS = {
   usual({ history: { rms, leastRms } }) {
     const [high, low] = [usualOf(rms), usualOf(leastRms)];
-    return rms.map((value, i) => value && (leastRms[i] ? fartherFromOne(value / high, leastRms[i] / low) : value / high));
+    return rms.map((value, i) => {
+      const [rise, sudden] = [value && value / high, suddenRise(rms, i)];
+      if (sudden) return Math.max(rise, sudden);
+      return leastRms[i] ? fartherFromOne(rise, leastRms[i] / low) : rise;
+    });
   },
   other: ({ history, other }) => history.rms.map((value, i) => (value === other?.rms[i] ? 1 : value / other?.rms[i])),
   rms: (site) => site.history.rms,
@@ -130,7 +153,7 @@ function heatLane({ group, sites: members }, height, values, scale) {
   const cells = strikingCells(members, lines, values, scale);
   const canvas = heatMap(lines, steps.length, (line, column) => {
     const cell = cells[line * steps.length + column];
-    return cell && (cell.fault ? FAULT : scale.colour(cell.value));
+    return cell ? (cell.fault ? FAULT : scale.colour(cell.value)) : NO_DATA;
   });
   const under = (x, y) => {
     const column = Math.floor(x * steps.length);
@@ -149,6 +172,12 @@ function heatLane({ group, sites: members }, height, values, scale) {
     caret.style.top = `${(100 * (members.indexOf(view.chosen) + 0.5)) / members.length}%`;
   };
 
+  const ring = (cell, severity) => {
+    const [x, y] = [(cell.column + 0.5) / steps.length, (Math.floor(cell.place / steps.length) + 0.5) / lines];
+    const style = `left:${100 * x}%;top:${100 * y}%`;
+    return withTip(html("div", { class: `ring ${severity}`, style, onclick: () => choose(cell.site) }), () => describe(cell));
+  };
+
   // A label and the most striking ratio, for the whole band or for as many rows as have room.
   const pitch = height / members.length;
   const stride = group ? members.length : Math.ceil(14 / pitch);
@@ -165,10 +194,11 @@ function heatLane({ group, sites: members }, height, values, scale) {
     peaks.push(html("div", { style }, peak?.weight >= Math.log(2)
       ? html("button", { class: striking ? "striking" : null, title: describe(peak), onclick: () => choose(peak.site) }, times(peak.value))
       : null));
-    if (striking && (group || stride > 1)) {
-      const [x, y] = [(peak.column + 0.5) / steps.length, (Math.floor(peak.place / steps.length) + 0.5) / lines];
-      const ring = html("div", { class: "ring", style: `left:${100 * x}%;top:${100 * y}%`, onclick: () => choose(peak.site) });
-      body.append(withTip(ring, () => describe(peak)));
+    // Thin rows need a ring, unless the faults are plain to see.
+    const faults = cells.slice(from, to).filter((cell) => cell.fault);
+    if (group || stride > 1) {
+      if (striking) body.append(ring(peak, "warning"));
+      if (faults.length && faults.length < MOST_RINGED * (to - from)) body.append(ring(faults.reduce((a, b) => (b.column < a.column ? b : a)), "error"));
     }
   }
   return { node: lane(labels, body, peaks), cells };
@@ -200,5 +230,6 @@ function drawHeatMap() {
     [scale.ends[0], html("i", { style: `background:linear-gradient(90deg,${(scale.ratios ? DIVERGING : SEQUENTIAL).map(css)})` }), scale.ends[1]],
     scale.zero && has((cell) => cell.value === 0) ? swatch(ZERO, "zero") : null,
     has((cell) => cell.fault) ? swatch(FAULT, "NaN or inf") : null,
+    lanes.some(({ cells }) => cells.includes(undefined)) ? swatch(NO_DATA, "no data") : null,
   );
 }

@@ -1,14 +1,16 @@
-"""What comes before the tables: incidents, findings, and the run as a whole."""
+"""What stands around the tables: incidents, findings, and the run as a whole."""
 
 import math
 from collections.abc import Sequence
 
+from pyhookext.record.incident import Incident, incidents_of
 from pyhookext.record.record import Record
 from pyhookext.reports import curves, experts, windows
 from pyhookext.reports.findings.finding import Finding, subject
 from pyhookext.reports.printed.drawing import aligned, blocks, real, strip
 from pyhookext.text import counted, printable
 
+_WHOLE_INCIDENTS, _MOST_STEPS = 3, 6
 _WIDTH = 32
 _MOST_CURVES = 3
 _PEAK_RATIO = 1.2
@@ -16,14 +18,43 @@ _MOST_LOADS = 4
 _MOST_WINDOWS = 5
 
 
-def overview(record: Record, findings: Sequence[Finding]) -> list[str]:
-    sections = _findings(findings), _curves(record), _loads(record), _drift(record)
+def overview(record: Record, findings: Sequence[Finding], whole: bool) -> list[str]:
+    """Unless `whole`, later incidents are only counted."""
+    incidents = incidents_of(record)
+    sections = (
+        _incidents(incidents, len(incidents) if whole else _WHOLE_INCIDENTS),
+        _findings("Findings", [x for x in findings if not x.is_advice])
+        or ["No findings."] * (not incidents),
+        _curves(record),
+        _loads(record),
+        _drift(record),
+    )
+    return _paragraphs(*sections)
+
+
+def advice(findings: Sequence[Finding]) -> list[str]:
+    return _paragraphs(_findings("In a lower precision", [x for x in findings if x.is_advice]))
+
+
+def _paragraphs(*sections: list[str]) -> list[str]:
     return ["\n".join(map(printable, lines)) for lines in sections if lines]
 
 
-def _findings(findings: Sequence[Finding]) -> list[str]:
+def _incidents(incidents: Sequence[Incident], most: int) -> list[str]:
+    lines = [f"  {line}" for each in incidents[:most] for line in str(each).split("\n")]
+    if rest := incidents[most:]:
+        steps = list(dict.fromkeys(f"{each.step}" for each in rest))
+        shown = (
+            steps if len(steps) <= _MOST_STEPS else [*steps[: _MOST_STEPS - 1], "...", steps[-1]]
+        )
+        where = f"step{'s' * (len(steps) > 1)} {', '.join(shown)}"
+        lines.append(f"  And {len(rest):,} more, in {where}. report.incidents has them all.")
+    return ["Incidents", *lines] if lines else []
+
+
+def _findings(heading: str, findings: Sequence[Finding]) -> list[str]:
     lines = [f"  {each.severity:<7}  {each}" for each in findings]
-    return ["Findings", *lines] if lines else ["No findings."]
+    return [heading, *lines] if lines else []
 
 
 def _curves(record: Record) -> list[str]:
@@ -47,7 +78,7 @@ def _curves(record: Record) -> list[str]:
 def _loads(record: Record) -> list[str]:
     loads = sorted(experts.loads(record), key=lambda x: -float(x.shares.max()) * len(x.shares))
     heights, rows = blocks(), []
-    for name, shares, _ in loads[:_MOST_LOADS]:
+    for name, shares, *_ in loads[:_MOST_LOADS]:
         idle = int((shares == 0).sum())
         text = f"expert {int(shares.argmax())} of {len(shares)} takes {float(shares.max()):.0%}"
         bars = (shares / shares.max() * (len(heights) - 1)).ceil().long().tolist()
