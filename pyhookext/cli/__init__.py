@@ -13,7 +13,7 @@ from pyhookext.cli import run
 from pyhookext.errors import Error
 from pyhookext.text import printable
 
-_COMMANDS = ("run", "doctor", "inspect", "convert")
+_COMMANDS = ("run", "show", "doctor", "inspect", "convert")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -67,6 +67,20 @@ def writers_in(folder: Path) -> dict[Writer, WriterFiles]:
     return dict(sorted(found.items()))
 
 
+def changes_in(folder: Path) -> list[object]:
+    """Differs from an earlier result if there is more to read, or a writer has ended."""
+    return [
+        (
+            writer,
+            files.state(),
+            number,
+            files.segments[number].stat().st_mtime_ns if number >= 0 else 0,
+        )
+        for writer, files in writers_in(folder).items()
+        for number in [max(files.segments, default=-1)]
+    ]
+
+
 def logs_inside(folder: Path) -> list[Path]:
     """The subfolders that hold a log."""
     found = []

@@ -18,7 +18,7 @@ from pyhookext.log.segment import DamagedSegmentError, SegmentFile, Span
 from pyhookext.log.thinning import thinned
 from pyhookext.record.merge import merge, without_copies
 from pyhookext.record.record import Record, RunInfo, Window
-from pyhookext.record.rows import SiteRows, integers
+from pyhookext.record.rows import ALL_STEPS, SiteRows, integers
 from pyhookext.text import printable
 
 # A log of up to this many bytes is read and checked whole when it is opened.
@@ -26,6 +26,8 @@ SMALL = 2**26
 # A history of more rows is thinned for the findings and the page.
 MOST_ROWS = 2**20
 _RECENT_STEPS = 200
+# Of its ranks' states, a run has the first.
+_STATES = ("running", "silent", "killed", "closed")
 # The windows of all sites together.
 _WINDOW_BUDGET, _FEWEST_WINDOWS, _MOST_WINDOWS = 10_000, 8, 64
 
@@ -55,20 +57,20 @@ class Log:
         self._segments: list[_Segment] = []
         paths = [path for files in writers.values() for path in files.segments.values()]
         self._small = sum(path.stat().st_size for path in paths if path.exists()) <= SMALL
-        # The step at which each writer began, and the one that it has reached.
+        # The step at which each writer began.
         self.starts: dict[Writer, int] = {}
-        self.ends: dict[Writer, int] = {}
         records: dict[Writer, Record] = {}
         for writer in sorted(writers, key=lambda each: (-each.attempt, each.rank)):
             later = (start for each, start in self.starts.items() if each.follows(writer))
             if record := self._open(writer, writers[writer], min(later, default=math.inf)):
-                records[writer], self.ends[writer] = record, record.run.steps
+                records[writer] = record
         for _, attempt in itertools.groupby(list(records), lambda each: each.attempt):
             ranks = list(attempt)
             records.update(zip(ranks, without_copies([records[x] for x in ranks]), strict=True))
         self._own_sites = {writer: set(record.index) for writer, record in records.items()}
         self._segments.sort(key=lambda each: each.span.first)
-        self.states = {x: files.state() for x, files in writers.items()}
+        latest = (y for x, y in writers.items() if not any(each.follows(x) for each in writers))
+        self.state = min((each.state() for each in latest), key=_STATES.index)
         # All but the history and the histograms.
         self.totals = self._with_channels(_as_one(records), writers)
 
@@ -101,11 +103,29 @@ class Log:
         record = self.with_histograms
         if not self.is_long:
             return replace(record, history=self.history(list(record.index)))
-        count, end = len(record.sites), record.run.steps
-        stretches = max(MOST_ROWS // 3 // count, 100)
-        width = math.ceil((end - self._segments[0].span.first) / stretches)
-        whole_from = end - min(_RECENT_STEPS, stretches) * record.run.every
-        return replace(record, history=thinned(self.chunks(record.index), count, width, whole_from))
+        chunks, count = self.chunks(record.index), len(record.sites)
+        return replace(record, history=thinned(chunks, count, self.stride, self._whole_from))
+
+    def sample(self) -> Record:
+        """A thinned `record` without the steps that it has only because they stand out."""
+        rows = self.record.history
+        kept = (rows.keys % self.stride == 0) | (rows.keys >= self._whole_from)
+        return replace(self.record, history=rows.where(kept))
+
+    @cached_property
+    def stride(self) -> int:
+        """Of a thinned history. It shares no factor with the usual periods of a training loop."""
+        run = self.totals.run
+        least = math.ceil((run.steps - self._segments[0].span.first) / run.every / self._stretches)
+        return run.every * next(n for n in itertools.count(least) if math.gcd(n, 210) == 1)
+
+    @property
+    def _stretches(self) -> int:
+        return max(MOST_ROWS // 3 // max(len(self.totals.sites), 1), 100)
+
+    @property
+    def _whole_from(self) -> int:
+        return self.totals.run.steps - min(_RECENT_STEPS, self._stretches) * self.totals.run.every
 
     @cached_property
     def is_long(self) -> bool:
@@ -114,17 +134,20 @@ class Log:
             rows[each.writer.rank] = rows.get(each.writer.rank, 0) + each.history_rows
         return max(rows.values(), default=0) > MOST_ROWS
 
-    def history(self, sites: Sequence[Site]) -> SiteRows:
-        """Every recorded step of these sites."""
-        chunks = self.chunks({site: place for place, site in enumerate(sites)})
+    def history(self, sites: Sequence[Site], steps: range = ALL_STEPS) -> SiteRows:
+        """Of these sites, every recorded one of `steps`."""
+        chunks = self.chunks({site: place for place, site in enumerate(sites)}, steps)
         return SiteRows.summed([SiteRows.none(len(sites), moments.WORDS), *chunks])
 
-    def chunks(self, index: Mapping[Site, int]) -> Iterator[SiteRows]:
+    def chunks(self, index: Mapping[Site, int], steps: range = ALL_STEPS) -> Iterator[SiteRows]:
         """The history of the sites in `index`, some steps at a time, each with all of its ranks."""
         pending: list[SiteRows] = []
-        nexts = [*(each.span.first for each in self._segments[1:]), math.inf]
-        for segment, following in zip(self._segments, nexts, strict=False):
-            rows = SiteRows.summed([*pending, self._rows(segment, "history", index)])
+        segments = [
+            x for x in self._segments if x.span.last >= steps.start and x.span.first < steps.stop
+        ]
+        nexts = [*(each.span.first for each in segments[1:]), math.inf]
+        for segment, following in zip(segments, nexts, strict=False):
+            rows = SiteRows.summed([*pending, self._rows(segment, "history", index).among(steps)])
             shared = rows.keys >= min(following, 2**62)
             pending = [rows.where(shared)] if shared.any() else []
             yield rows.where(~shared) if pending else rows

@@ -20,6 +20,7 @@ from pyhookext.monitor.parameters import Parameters
 from pyhookext.monitor.reader import Reader
 from pyhookext.monitor.recorder import RecordedSite, Recorder
 from pyhookext.monitor.table_copies import StepCopy, copy_step, copy_table
+from pyhookext.record.record import RunEvent
 from pyhookext.text import printable
 from pyhookext.torch_internals.sharding import tensor_parallel_leader
 from pyhookext.torch_internals.threads import use_one_thread_here
@@ -63,6 +64,8 @@ class StepLog:
         self._steps: list[StepCopy] = []
         self._next_step = self._events = self._rows = self._window_rows = self._window_first = 0
         self._leader: int | None = None
+        # The events of a loaded state, which may be newer than the last segment before it.
+        self._inherited: tuple[RunEvent, ...] = ()
         # Whether the attempt has taken a step, and whether any has yet to be written.
         self._begun = self._unwritten = self._closed = self._stalled = False
         self._began_at = self._due = 0.0
@@ -176,6 +179,7 @@ class StepLog:
         attempt, model = self._attempt, self._model.model
         self._begun, self._began_at = True, time.monotonic()
         self._due = self._began_at + FIRST_INTERVAL
+        self._inherited = self._reader.carried.events if self._reader.carried else ()
         self._leader = None if model is None else tensor_parallel_leader(model)
         if attempt.follows_steps and attempt.start == 0 and attempt.writer.rank == 0:
             warn_without_raising(
@@ -205,7 +209,7 @@ class StepLog:
         run = head.run._replace(steps=max(head.run.steps, self._next_step))
         delivery = Delivery(
             self._attempt,
-            replace(head, run=run, events=events),
+            replace(head, run=run, events=(*self._inherited, *events)),
             {table: [each.info for each in own] for table, own in sites.items()},
             {table for (_, training), table in tables.items() if training},
             self._steps,
@@ -224,7 +228,7 @@ class StepLog:
             except RuntimeError as error:  # The device has failed, or is out of memory.
                 self._attempt.warn(error)
         self._queue.put(delivery)
-        self._events += len(events)
+        self._events, self._inherited = self._events + len(events), ()
         self._steps, self._rows, self._window_rows = [], 0, self._window_rows + self._rows
         if write:
             self._unwritten = False

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from pyhookext.kernels import moments
 
+ALL_STEPS = range(2**62)
+
 
 def integers(values: object, *shape: int) -> Tensor:
     """A host tensor, whatever the default device is."""
@@ -86,6 +88,10 @@ class SiteRows:
     def where(self, kept: Tensor) -> "SiteRows":
         lengths = self.sites[kept].bincount(minlength=len(self.lengths))
         return SiteRows(lengths, self.keys[kept], self.values[kept])
+
+    def among(self, keys: range) -> "SiteRows":
+        kept = (self.keys >= keys.start) & (self.keys < keys.stop)
+        return self if kept.all() else self.where(kept)
 
     def select(self, sites: Tensor, last: int | None = None) -> "SiteRows":
         """The given sites in the given order, with at most the `last` rows of each."""

@@ -11,7 +11,7 @@ from pyhookext.hooks.sites import Site
 from pyhookext.record.incident import Incident, incidents_of
 from pyhookext.record.nonfinite import NonFinite, first_nonfinite
 from pyhookext.record.record import Record, steps_as_figures
-from pyhookext.record.rows import SiteRows, integers
+from pyhookext.record.rows import ALL_STEPS, SiteRows, integers
 from pyhookext.reports import frames, page, saving, table
 from pyhookext.reports.findings import find
 from pyhookext.reports.findings.finding import Finding
@@ -71,7 +71,7 @@ class Report(StatsMapping):
     @property
     def incidents(self) -> tuple[Incident, ...]:
         """As `Monitor.incidents`, without their batches."""
-        return incidents_of(self._record)
+        return incidents_of(self._totals)
 
     def history(self, name: str, at: str | None = None) -> dict[str, Tensor]:
         """As `Monitor.history`."""
@@ -95,7 +95,7 @@ class Report(StatsMapping):
 
     def first_nonfinite(self) -> NonFinite | None:
         """As `Monitor.first_nonfinite`."""
-        return first_nonfinite(self._record)
+        return first_nonfinite(self._totals)
 
     def table(self) -> str:
         """The printed report with a row for every site, however deep the model is."""
@@ -113,8 +113,14 @@ class Report(StatsMapping):
 
     __repr__ = __str__
 
-    def _history(self, sites: Sequence[Site]) -> SiteRows:
-        return self._record.history.select(integers([self._record.index[x] for x in sites]))
+    @property
+    def _totals(self) -> Record:
+        """For what needs no history or histogram, which a log would have to read."""
+        return self._record
+
+    def _history(self, sites: Sequence[Site], steps: range = ALL_STEPS) -> SiteRows:
+        places = integers([self._record.index[site] for site in sites])
+        return self._record.history.select(places).among(steps)
 
     def _repr_html_(self) -> str:
         return page.framed(self._record, self.findings)

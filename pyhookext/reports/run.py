@@ -1,13 +1,15 @@
 """The report of a run on disk."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pyhookext.hooks.sites import Site
 from pyhookext.log.reading import Log
-from pyhookext.record.nonfinite import NonFinite, first_nonfinite
 from pyhookext.record.record import Record
-from pyhookext.record.rows import SiteRows
+from pyhookext.record.rows import ALL_STEPS, SiteRows
+from pyhookext.reports.findings import find, spikes
+from pyhookext.reports.findings.finding import Finding
 from pyhookext.reports.findings.presence import PERIOD
 from pyhookext.reports.report import Report, StatsMapping, StatsReadings
 from pyhookext.statistics.stats import Stats
@@ -40,11 +42,22 @@ class Run(Report):
     def _record(self) -> Record:  # type: ignore[override]
         return self._log.record
 
-    def first_nonfinite(self) -> NonFinite | None:
-        return first_nonfinite(self._log.totals)
+    @property
+    def _totals(self) -> Record:
+        return self._log.totals
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Of a thinned history, spikes need the peaks, which would bias every other rule."""
+        if self._findings is None and self._log.is_long:
+            record = self._record
+            found = map(spikes.peak_event, spikes.episodes(record, spikes.peaks(record)))
+            self._findings = find(replace(self._log.sample(), events=(*record.events, *found)))
+        return super().findings
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self._log,)
 
-    def _history(self, sites: Sequence[Site]) -> SiteRows:
-        return self._log.history(sites) if self._log.is_long else super()._history(sites)
+    def _history(self, sites: Sequence[Site], steps: range = ALL_STEPS) -> SiteRows:
+        source = self._log.history if self._log.is_long else super()._history
+        return source(sites, steps)
