@@ -72,6 +72,18 @@ class Browser:
         for kind in ("mousePressed", "mouseReleased"):
             self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
 
+    def tip(self, selector, across=0.5, down=0.5):
+        self.click(selector, across, down)
+        return self.texts("#tip:not([hidden])")[0]
+
+    def centres(self, selector, within):
+        """Of each element, as shares of the width and height of its parent that is `within`."""
+        return self.run(
+            f"[...document.querySelectorAll({selector!r})].map(node => {{"
+            f"const [a, b] = [node, node.closest({within!r})].map(x => x.getBoundingClientRect());"
+            "return [(a.x + a.width / 2 - b.x) / b.width, (a.y + a.height / 2 - b.y) / b.height]})"
+        )
+
     def complaints(self):
         """Script errors, console errors, and requests other than for the page."""
         self.run("0")

@@ -2,11 +2,14 @@
 
 import math
 from collections import OrderedDict
+from dataclasses import replace
 
+import pytest
 import torch
 from torch import nn
 
 import pyhookext as hx
+from pyhookext.record.incident import Incident, as_event
 from tests.support import Apply
 
 HOSTILE_NAMES = [
@@ -112,3 +115,40 @@ def experts_report(tokens_by_step, **options):
                     expert(torch.randn(count, 2))
             mon.step()
     return mon.report()
+
+
+def drifting_run(folder):
+    """Two windows, in which the standard deviation is 1 and then 5."""
+    model = chain(layer=nn.Identity())
+    with hx.watch(model, at="output", log=folder) as mon:
+        for std in (1, 5):
+            for _ in range(4):
+                model(std * torch.randn(20_000))
+                mon.step()
+            mon.state_dict()  # Ends a window.
+    return hx.open_run(folder)
+
+
+def mixtral_run(folder):
+    """The run, and how many tokens each expert got in each of two windows."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 32, "num_local_experts": 4}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    model = transformers.MixtralModel(transformers.MixtralConfig(**sizes, **heads))
+    tokens = []
+    model.layers[0].mlp.gate.register_forward_hook(
+        lambda _, __, out: tokens.append(out[2].flatten().bincount(minlength=4))
+    )
+    with hx.watch(model, at="output", log=folder) as mon:
+        for ids in (torch.randint(32, (4, 16)), torch.zeros(4, 16, dtype=torch.int64)):
+            model(ids)
+            mon.step()
+            mon.state_dict()
+    return hx.open_run(folder), torch.stack(tokens)
+
+
+def with_incidents(report, steps, summary="'layers.17.down' made a NaN"):
+    """As if each of these steps had been explained."""
+    place = {"phase": "forward", "name": "layers.17.down", "file": "model.py", "line": 7}
+    incidents = (Incident("nonfinite", x, f"{summary} in step {x}.", **place) for x in steps)
+    return hx.Report(replace(report._record, events=tuple(map(as_event, incidents))))

@@ -1,6 +1,9 @@
 """The page in a real browser."""
 
 import math
+import re
+from pathlib import Path
+from statistics import median
 
 import pytest
 import torch
@@ -8,8 +11,21 @@ from torch import nn
 
 import pyhookext as hx
 from examples import demo
+from pyhookext.log import reading
+from pyhookext.reports.page import render
 from tests.reports.browser import Browser
-from tests.reports.making import HOSTILE_NAMES, chain, hostile_report, small_report, watched
+from tests.reports.making import (
+    HOSTILE_NAMES,
+    chain,
+    deep_run,
+    drifting_run,
+    experts_report,
+    hostile_report,
+    mixtral_run,
+    small_report,
+    watched,
+    with_incidents,
+)
 from tests.support import Apply, mlp, need_tool
 
 pytestmark = pytest.mark.slow
@@ -18,7 +34,7 @@ FAULT_PIXELS = """{
   const {width, height} = canvas = document.querySelector("canvas");
   const {data} = canvas.getContext("2d").getImageData(0, 0, width, height);
   [...Array(width * height).keys()]
-    .filter((i) => data[4 * i] > 230 && data[4 * i + 1] < 60)
+    .filter((i) => data[4 * i] > 230 && data[4 * i + 1] < 60 && data[4 * i + 3])
     .map((i) => [(i % width) / width, Math.floor(i / width) / height]);
 }"""
 
@@ -40,6 +56,15 @@ def show(browser, tmp_path):
 
     yield show
     assert browser.complaints() == []
+
+
+@pytest.fixture(scope="module")
+def spiked():
+    return deep_run(lambda step: 200 if step == 30 else 1)
+
+
+def numbers(text):
+    return [float(x.replace(",", "")) for x in re.findall(r"-?\d[\d,]*\.?\d*(?:e-?\d+)?", text)]
 
 
 def test_the_demo_names_its_fault(browser, tmp_path, capsys):
@@ -145,3 +170,121 @@ def test_every_view_of_odd_values_draws(show, options):
 
 def test_an_empty_report(show):
     assert "never seen" in show(hx.watch(mlp()).report()).texts("#findings")[0]
+
+
+def test_a_spike_in_a_deep_model_jumps_out(show, spiked):
+    report, losses = spiked
+    page = show(report)
+    roles = ["layers.*", "layers.*.norm", "layers.*.up", "layers.*.down"]
+    assert page.texts("#heat .name") == [*roles, "head"]
+    assert page.texts("#depths .name") == roles
+    assert page.texts("#detail h2") == ["layers.17.down"]
+
+    band, place = "#heat .lane:nth-child(4)", (30.5 / 40, 17.5 / 20)
+    assert page.centres(f"{band} .ring", ".heat") == [pytest.approx(place, abs=0.01)]
+    assert page.texts("#heat .lane:is(:nth-child(2), :nth-child(3)) .ring") == []
+    rms = report.history("layers.17.down")["rms"].tolist()
+    (ratio,) = numbers(page.texts(f"{band} .striking")[0])
+    assert ratio == pytest.approx(rms[30] / median(rms), rel=0.1)
+
+    *_, usual, low, high = numbers(page.tip("#depths figure:nth-child(4) .plot", place[1]))
+    assert (usual, low, high) == pytest.approx((median(rms), min(rms), max(rms)), rel=0.02)
+    loss, rate = (page.tip(f"#curves .lane:nth-child({n}) .plot", place[0]) for n in (2, 3))
+    assert numbers(loss) == pytest.approx([30, losses[30]], rel=0.01)
+    assert numbers(rate) == pytest.approx([30, 31e-7])
+    assert page.centres("#curves .flag", ".flags")[0][0] == pytest.approx(place[0], abs=0.01)
+
+    page.click(f"{band} canvas", down=3.5 / 20)
+    assert page.texts("#detail h2") == ["layers.3.down"]
+
+
+def test_a_spike_shows_while_a_site_is_still_small(show):
+    scales = [1e-3] * 6 + [0.2] + [1e-3] * 3 + [1] * 20
+    report = watched(chain(layer=nn.Identity()), [torch.full([4], x) for x in scales], at="output")
+    assert "\u00d7200 against its usual RMS" in show(report).tip("canvas", 6.5 / 30)
+
+
+def test_incidents_are_text_and_marks(show, spiked):
+    page = show(with_incidents(spiked[0], [5, 20], summary=HOSTILE_NAMES[1]))
+    first = f'{HOSTILE_NAMES[1]} in step 5.\n  File "model.py", line 7'
+    assert page.texts("#findings pre")[0] == first
+    assert page.texts("#findings summary")[:2] == [
+        "1 more incident",
+        f"{HOSTILE_NAMES[1]} in step 20.",
+    ]
+    flags = page.centres("#curves .lane:first-child .flag", ".flags")
+    assert sorted(x for x, _ in flags) == pytest.approx([5.5 / 40, 20.5 / 40], abs=0.01)
+    page.click("#heat canvas")
+    assert page.tip("#curves .flag:last-child") == first
+    assert page.texts("#detail h2") == ["layers.17.down"]
+    assert page.texts("img") == []
+
+
+def test_thousands_of_incidents_are_counted_and_a_lone_late_one_stays(show, spiked):
+    page = show(with_incidents(spiked[0], [*[3] * 3000, 35]))
+    assert page.texts("#findings summary")[0] == "3,000 more incidents"
+    flags = page.centres("#curves .lane:first-child .flag", ".flags")
+    assert len(flags) < 100
+    assert max(x for x, _ in flags) == pytest.approx(35.5 / 40, abs=0.01)
+
+
+def test_two_runs(browser, spiked, tmp_path):
+    (report, losses), (other, other_losses) = spiked, deep_run(steps=35)
+    path, labels = tmp_path / "both.html", ("<b>a", "b")
+    path.write_text(render(report._record, report.findings, other._record, labels))
+    browser.open(path)
+    assert browser.texts("#runs span") == list(labels)
+    loss = browser.tip("#curves .plot", 30.5 / 40)
+    assert numbers(loss) == pytest.approx([30, losses[30], other_losses[30]], rel=0.01)
+    ours, theirs = (x.history("layers.17.down")["rms"][30] for x in (report, other))
+    ratio = numbers(browser.tip("#heat .lane:nth-child(4) .ring"))[-1]
+    assert ratio == pytest.approx(float(ours / theirs), rel=0.05)
+    assert browser.tip("#heat canvas", 0.99).endswith("b: no data")
+    assert browser.complaints() == []
+
+
+def test_an_expert_that_falls_idle(show):
+    """Its history reaches further back than the others', which keep their last 10 steps."""
+    page = show(experts_report([[2, 2, 4]] * 10 + [[6, 2, 0]] * 10, history=10))
+    assert page.tip("#loads .plot", 0.9) == "expert 2: 25.0%"
+    assert page.tip("#loads canvas", 0.99, 0.1) == "expert 0, step 19: 75.0%"
+    assert page.tip("#loads canvas", 0.01, 0.9) == "expert 2, step 0: no data"
+
+
+def test_the_load_behind_a_router_over_a_logged_run(show, tmp_path):
+    run, tokens = mixtral_run(tmp_path / "log")
+    page = show(run)
+    for step, shares in enumerate(tokens / tokens.sum(1, keepdim=True)):
+        tips = (page.tip("#loads canvas", (step + 0.5) / 2, (n + 0.5) / 4) for n in range(4))
+        assert [numbers(x)[-1] / 100 for x in tips] == pytest.approx(shares.tolist(), abs=1e-3)
+
+
+def test_how_a_distribution_moves(show, tmp_path):
+    page = show(drifting_run(tmp_path / "log"))
+    for across, std in ((0.2, 1), (0.8, 5)):
+        tip = page.tip("#detail > div:nth-of-type(2) .plot", across)
+        assert numbers(tip.split("84%:")[1])[0] == pytest.approx(std, rel=0.05)
+
+
+def test_a_thinned_log_keeps_its_spike_and_its_scale(show, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_ROWS", 300)
+    steps = [torch.full([2], 200.0 if step == 777 else 1) for step in range(2000)]
+    watched(chain(layer=nn.Identity()), steps, at="output", log=tmp_path / "log")
+    tip = show(hx.open_run(tmp_path / "log")).tip("canvas", 777 / 2000)
+    assert "RMS 1 to 200" in tip
+
+
+def test_a_report_of_the_first_release(show):
+    report = hx.open_run(Path(__file__).parent / "stored" / "version1_log_bins.json")
+    page = show(report)
+    assert page.texts(NAMES) == list(report)
+    assert page.texts(".finding button")[0] == report.findings[0].sentence
+
+
+def test_no_screen_is_too_narrow(show, spiked):
+    page = show(with_incidents(spiked[0], [39], summary="long" * 100))
+    size = {"width": 360, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    page.call("Emulation.setDeviceMetricsOverride", **size)
+    width = page.run("document.documentElement.scrollWidth")
+    page.call("Emulation.clearDeviceMetricsOverride")
+    assert width <= 360

@@ -18,8 +18,8 @@ SERIES = ("leastRms", "rms", "absmax", "zeros", "nonfinite")
 COLUMN_BYTES = len(SERIES) * FLOAT_BYTES
 # Bounds the temporaries, however long the run is.
 _ROWS_AT_ONCE = 2**18
-# How many gaps between steps may be drawn narrower than they are.
-_MOST_BREAKS = 100
+# How many gaps between steps may be drawn narrower than they are. A thinned log has more.
+_MOST_BREAKS = 40
 _RECENT_STEPS = 50
 
 
