@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT
 
-NAMES = ("statistics", "hooks", "capture", "watch", "checkpoints", "devices", "store")
+NAMES = ("statistics", "hooks", "capture", "watch", "reports", "checkpoints", "devices", "store")
 PAGES = ("README.md", *(f"docs/{name}.md" for name in NAMES))
 
 
