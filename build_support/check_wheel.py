@@ -24,7 +24,8 @@ _ENDS = {
 }
 _TEST_TOOLS = ("pytest", "hypothesis", "numpy", "pandas", "peft", "pillow")
 # Without the package's source, which would hide the installed one.
-_FOR_THE_TESTS = ("benchmarks", "build_support", "docs", "examples", "tests")
+_FOR_THE_TESTS = ("benchmarks", "build_support", "csrc", "docs", "examples", "tests")
+_OPTIONAL = "accelerate, lightning, torch.utils.tensorboard, transformers.trainer, wandb"
 _QUICK = "not slow and not pretrained"
 
 
@@ -34,9 +35,12 @@ def set_up(wheel: Path, end: End) -> Path:
     install(venv, *declared, wheel)
     # First with the required packages alone. No compiler is on this path.
     run(venv / "pyhookext", "doctor", cwd=venv, PATH=str(venv))
+    run(venv / "python", ROOT / "examples/demo.py", venv.parent / "demo.html", PATH=str(venv))
     install(venv, *declared, "--all-extras")
     # uv would replace a package that one of these finds too old.
     install(venv, "--constraints", _frozen(venv), *_TEST_TOOLS)
+    # The tests of a library that does not import would be skipped.
+    run(venv / "python", "-c", f"import {_OPTIONAL}", cwd=venv)
     return venv
 
 
@@ -55,7 +59,8 @@ def run_tests(venv: Path, arguments: list[str]) -> None:
             shutil.copytree(ROOT / folder, scratch / folder)
         for file in (ROOT / "pyproject.toml", ROOT / "setup.py", *ROOT.glob("*.md")):
             shutil.copy(file, scratch)
-        run(venv / "pytest", "-q", "-m", _QUICK, *arguments, cwd=scratch, PATH=str(venv))
+        options = "--quiet", "--continue-on-collection-errors", "-m", _QUICK
+        run(venv / "pytest", *options, *arguments, cwd=scratch, PATH=str(venv))
 
 
 def main() -> int:

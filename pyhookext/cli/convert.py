@@ -112,11 +112,13 @@ def _refuse_overflow(name: str, old: Any, new: Any) -> None:
 @contextlib.contextmanager
 def _progress(total: int) -> Iterator[Callable[..., None]]:
     """A bar on a terminal, if the work is long. The libraries that write tell no progress."""
+    if total < _LONG_WORK_BYTES or not sys.stderr.isatty():
+        yield lambda **_: None
+        return
     from rich.console import Console
     from rich.progress import Progress
 
-    quiet = total < _LONG_WORK_BYTES or not sys.stderr.isatty()
-    with Progress(console=Console(stderr=True), transient=True, disable=quiet) as progress:
+    with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Converting", total=total)
 
         def update(advance: int = 0, writing: bool = False) -> None:

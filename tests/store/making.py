@@ -55,7 +55,7 @@ def outputs(model, name, batches):
     """For each batch, the layer's output in each of its calls, by a plain hook."""
     found = []
     handle = model.get_submodule(name).register_forward_hook(
-        lambda _, __, out: found[-1].append(out.clone())
+        lambda _, __, out: found[-1].append((out[0] if isinstance(out, tuple) else out).clone())
     )
     with torch.no_grad():
         for batch in batches:

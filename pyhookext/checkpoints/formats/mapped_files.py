@@ -28,16 +28,18 @@ class MappedFile(mmap.mmap):
 
 def map_file(path: Path, for_tensors: bool, start: int = 0, length: int = 0) -> MappedFile:
     """All of the file, or a map that stands at `start` and ends after `length` bytes."""
-    # Tensors must be writable, but a writable map counts against the machine's memory.
-    access = mmap.ACCESS_COPY if for_tensors else mmap.ACCESS_READ
     lead = start % mmap.ALLOCATIONGRANULARITY
+    # Tensors must be writable, but a writable map counts against the machine's memory.
+    access = mmap.ACCESS_COPY if for_tensors or lead else mmap.ACCESS_READ
     with path.open("rb") as file:
         if path.is_file() and path.stat().st_size:
             try:
                 mapped = MappedFile(
                     file.fileno(), lead + length, access=access, offset=start - lead
                 )
-                mapped.seek(lead)
+                if lead:
+                    # Or zipfile may take the end of the archive before this one for its own.
+                    mapped.write(bytes(lead))
                 return mapped
             except OSError as error:
                 if error.errno != errno.ENODEV:

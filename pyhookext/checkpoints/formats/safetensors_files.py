@@ -91,7 +91,7 @@ def write_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str], p
         described = {name: _described(library, tensor) for name, tensor in tensors.items()}
         library.serialize_file(described, str(path), metadata=metadata)
     except library.SafetensorError as error:
-        if code := re.search(r"os error (\d+)", str(error)):
+        if code := re.search(r"(?:os error|Os \{ code:) (\d+)", str(error)):
             raise OSError(int(code[1]), str(error)) from error
         raise InvalidValueError(f"Safetensors cannot hold these tensors: {error}.") from error
 
