@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors
 import torch
 from torch import Tensor
 
@@ -21,7 +20,6 @@ from pyhookext.record.record import Record
 from pyhookext.record.rows import SiteRows, integers
 
 FORMAT, VERSION = "pyhookext.log", 1
-_library: Any = safetensors
 # Odd, so that no change of a single word goes unseen, and different, so that no swap does.
 _WEIGHTS = integers([(0x2545F4914F6CDD1D * (2 * n + 1)) % 2**63 for n in range(20)])
 
@@ -101,17 +99,24 @@ class SegmentFile:
 
 
 def _mapped(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    with _library.safe_open(path, framework="pt") as file:
+    with _library().safe_open(path, framework="pt") as file:
         return {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata()
 
 
 def _copied(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     data, tensors = path.read_bytes(), {}
-    for name, each in _library.deserialize(data):
+    for name, each in _library().deserialize(data):
         dtype = DTYPES[each["dtype"]]
         flat = torch.frombuffer(each["data"], dtype=dtype) if each["data"] else integers([])
         tensors[name] = flat.to(dtype).view(each["shape"])
     return tensors, json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+
+
+def _library() -> Any:
+    """Imported late, to keep `import pyhookext` quick."""
+    import safetensors
+
+    return safetensors
 
 
 @contextlib.contextmanager
