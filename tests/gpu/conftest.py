@@ -1,8 +1,10 @@
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
+from pyhookext.monitor.transfers import Transfers
 from tests.replicas import HARDWARE
 
 
@@ -23,9 +25,18 @@ class Cpu:
 
     @contextlib.contextmanager
     def forbid_syncs(self):
+        names = "cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__"
+        reads, poll = {name: getattr(torch.Tensor, name) for name in names}, Transfers.poll
+
+        def deliver(transfers):
+            """What it delivers has reached the host, where reading is no sync."""
+            with mock.patch.multiple(torch.Tensor, **reads):
+                poll(transfers)
+
         with pytest.MonkeyPatch.context() as patch:
-            for name in ("cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__"):
+            for name in names:
                 patch.setattr(torch.Tensor, name, lambda _: pytest.fail("a GPU would sync here"))
+            patch.setattr(Transfers, "poll", deliver)
             yield
 
     def graph(self, work):
