@@ -61,6 +61,10 @@ def run_tests(venv: Path, arguments: list[str]) -> None:
             shutil.copy(file, scratch)
         options = "--quiet", "--continue-on-collection-errors", "-m", _QUICK
         run(venv / "pytest", *options, *arguments, cwd=scratch, PATH=str(venv))
+        if not arguments:
+            # Slow, but nothing else tries these versions of the optional libraries.
+            integrations = "--quiet", "-m", "slow and not pretrained", "tests/integrations"
+            run(venv / "pytest", *integrations, cwd=scratch, PATH=str(venv))
 
 
 def main() -> int:
