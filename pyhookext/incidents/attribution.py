@@ -106,7 +106,7 @@ class Attribution:
         is_literal = self._call.op is torch.ops.aten.lift_fresh.default
         is_mask = (asked_for or is_literal) and not counts.nan
         origin = Origin(self._place, counts, output.dtype, is_mask=is_mask)
-        return Part(Link(origin, self._place, counts, mask and self._links[mask]), where)
+        return Part(Link(origin, self._place, counts, self._links[mask] if mask else None), where)
 
     def _rerun(self, kept: Origin | None, index: int, output: Tensor) -> Tensor | None:
         if kept not in self._reruns:

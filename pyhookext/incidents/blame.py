@@ -36,7 +36,7 @@ def blame(tracer: Tracer, step: int | None) -> tuple[Incident, ModelCall | None]
         "nonfinite",
         step,
         phase=phase,
-        samples=() if phase == "update" else origin.samples or (),
+        samples=() if phase in ("update", "weights") else origin.samples or (),
         batch_size=tracer.layout.size(call),
         chain=_chain(way, symptom),
     )

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pyhookext.devices.containers import Copier, items
 from pyhookext.hooks.argument_layout import autocast_dtypes
 from pyhookext.hooks.tensors import suffixed_arguments
+from pyhookext.statistics.stats import Stats
 from pyhookext.torch_internals.tracing import Caller
 
 
@@ -63,6 +64,8 @@ class ModelCall:
     caller: Caller = field(default_factory=Caller)
     # What each backward pass brought to each output, by the output's suffix.
     output_gradients: dict[str, list[Tensor]] = field(default_factory=dict)
+    # Of a part's outputs. The guard reads those of the model itself.
+    outputs: list[Stats] = field(default_factory=list)
     backpropagated: bool = False
     # The pass within its step, and the part of the batch where DataParallel has split that.
     pass_number: int = 0

@@ -130,7 +130,7 @@ def isolated(
         for module in modules:
             own = vars(module)
             for container in (own, *(x for x in own.values() if isinstance(x, dict | list | set))):
-                undo.callback(_refill, container, copy.copy(container))
+                undo.callback(_refill, container, _contents(container))
             for table in (own, *tensor_tables(module)):
                 table.update({key: stand_in(x) for key, x in table.items() if torch.is_tensor(x)})
         args, kwargs = _Arguments(lambda x: cloned(x if x.is_cpu else x.to(device)))(call.arguments)
@@ -149,9 +149,17 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return cloned(tensor)
 
 
+def _contents(container: Any) -> list[Any]:
+    """A copy of a table of hooks would leave ours out."""
+    return list(container.items() if isinstance(container, dict) else container)
+
+
 def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    if isinstance(container, dict):
+        container.update(dict(contents))
+    else:
+        (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 class _Arguments(TensorCopier):

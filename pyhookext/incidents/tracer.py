@@ -41,7 +41,7 @@ class Tracer(DispatchMode):
 
     def __init__(self, model: nn.Module, outermost: FrameType, alone: bool = False) -> None:
         """Lines from `outermost` outward do not count. No other rank runs along if `alone`."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.layout, self.symptoms = samples.BatchLayout(model), list[Symptom]()
         self.call: ModelCall | None = None
         self._named = dict(named_layers(model))
@@ -180,7 +180,7 @@ class Tracer(DispatchMode):
             return [(part, values) for part in self._provenance.parts(values)]
 
     def _locate(self, op: Any) -> Place:
-        name, file, line, recomputing = tracing.caller(self._names, self._outermost)
+        name, file, line, recomputing, in_optimizer = tracing.caller(self._names, self._outermost)
         place = Place(tracing.op_name(op), "forward", name, file, line, self.call)
         if (node := torch_internals.running_backward_node()) is not None:
             number = tracing.node_number(node)
@@ -193,7 +193,7 @@ class Tracer(DispatchMode):
             if file is None:
                 op_name = place.op if recomputing else tracing.node_op(node)
                 place = place._replace(op=op_name, file=forward.file, line=forward.line)
-        elif name is None and self._past_backward and not torch.is_grad_enabled():
+        elif name is None and (self._past_backward or in_optimizer) and not torch.is_grad_enabled():
             place = place._replace(stage="update")
         if place.file is None and place.call:
             place = place._replace(file=place.call.caller.file, line=place.call.caller.line)

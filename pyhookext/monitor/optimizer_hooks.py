@@ -16,6 +16,8 @@ from pyhookext.torch_internals.training import running_steps
 SKIP: Final = "skip"
 # What holds a step back: an error to raise, or the wish to go on without the update.
 Objection: TypeAlias = Exception | Literal["skip"] | None
+# Each parameter group, with a copy from before the step.
+_Groups: TypeAlias = list[tuple[dict[str, Any], dict[str, Any]]]
 
 
 class Listener(Protocol):
@@ -61,6 +63,7 @@ class _StepHooks:
         self.listeners: list[Listener] = []
         self._depth = self._evaluations = 0
         self._skipping: _SkippedUpdate | None = None
+        self._groups: _Groups = []
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -97,6 +100,8 @@ class _StepHooks:
             self._depth += 1
             return False
         self._depth, self._evaluations, self._skipping = 1, 0, None
+        # Some optimizers count their steps in the group, before they call the closure.
+        self._groups = [(group, dict(group)) for group in optimizer.param_groups]
         return True
 
     def _before_update(self, optimizer: Any) -> None:
@@ -109,7 +114,7 @@ class _StepHooks:
                 each.after_update(applied=False)
             raise errors[0]
         if self._skipping or SKIP in objections:
-            self._skipping = _SkippedUpdate(optimizer)
+            self._skipping = _SkippedUpdate(self._groups)
 
     def _after_step(self, *_: Any) -> None:
         eagerly(self._after_update)
@@ -127,10 +132,9 @@ class _StepHooks:
 class _SkippedUpdate:
     """A hook cannot cancel `step()`, but an optimizer leaves alone what has no gradient."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        # Some optimizers count their steps in the group.
-        self._groups = [(group, dict(group)) for group in optimizer.param_groups]
-        self._gradients = [(x, x.grad) for group in optimizer.param_groups for x in group["params"]]
+    def __init__(self, groups: _Groups) -> None:
+        self._groups = groups
+        self._gradients = [(x, x.grad) for group, _ in groups for x in group["params"]]
         for parameter, _ in self._gradients:
             parameter.grad = None
 

@@ -36,14 +36,13 @@ class Stepper:
         send: Send | None = None,
     ) -> None:
         if isinstance(parameters, Parameters):  # As version 0.1.0 pickled it.
-            guard = None if policy == "record" else Guard(recorder, reader, parameters)
+            guard = (
+                None if policy == "record" else Guard(recorder, reader, parameters, Policy(policy))
+            )
             parameters = ParameterSites(recorder, parameters)
         # A copied model has neither the optimizer, the sink nor the log of the original.
         self._copied = recorder, reader, parameters, policy, guard, model_sink, attachment
         self._recorder, self._parameters, self._attachment = recorder, parameters, attachment
-        # The first release pickled the policy, and no guard.
-        if guard is None and policy != "record":
-            guard = Guard(recorder, reader, Parameters(None), Policy(policy))
         self.guard, self._model_sink = guard, model_sink
         self._send, self._step_reader = send, StepReader(recorder, reader)
         self._rates = LearningRates(recorder)
@@ -59,10 +58,10 @@ class Stepper:
 
     def follow(self, optimizer: torch.optim.Optimizer | None) -> None:
         """From now on the optimizer ends the steps. Without one, `step` does."""
+        if self.guard:
+            self.guard.start(optimizer is not None)
         if optimizer is not None:
             self._automatic = True
-            if self.guard:
-                self.guard.follow_optimizer()
             self._undo.append(follow_optimizer(optimizer, self))
             if self._recorder.scaler is not None:
                 self._undo.append(follow_scaler(self._recorder.scaler, self))

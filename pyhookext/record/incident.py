@@ -12,6 +12,7 @@ from pyhookext.files import file_errors, replacing
 from pyhookext.record.record import Record, RunEvent
 from pyhookext.text import printable
 
+Kind: TypeAlias = Literal["nonfinite", "spike"]
 Phase: TypeAlias = Literal["input", "weights", "forward", "loss", "backward", "update"]
 
 TOPIC = "incident"
@@ -23,7 +24,7 @@ _SAMPLES_SHOWN = 12
 class Incident:
     """`print(incident)` tells what happened and where. What is not known is None or empty."""
 
-    kind: Literal["nonfinite", "spike"]
+    kind: Kind
     step: int | None
     # The first line of the printed incident.
     summary: str = field(default="", repr=False)
@@ -114,7 +115,6 @@ def incidents_of(record: Record) -> tuple[Incident, ...]:
 
 def _from_details(details: dict[str, Any]) -> Incident:
     known = {each.name for each in fields(Incident) if each.compare}
-    given = {key: tuple(x) if isinstance(x, list) else x for key, x in details.items()}
-    return Incident(
-        **{"kind": "nonfinite", "step": None, **{x: given[x] for x in known & {*given}}}
-    )
+    given: dict[str, Any] = {"kind": "nonfinite", "step": None}
+    given |= {key: tuple(x) if isinstance(x, list) else x for key, x in details.items()}
+    return Incident(**{key: given[key] for key in known & given.keys()})

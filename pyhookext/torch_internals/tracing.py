@@ -57,18 +57,20 @@ class Caller(NamedTuple):
     line: int | None = None
     # Whether a checkpoint is running a forward pass again.
     recomputing: bool = False
+    in_optimizer: bool = False
 
 
 def caller(names: Mapping[int, str], outermost: FrameType | None = None) -> Caller:
     """`names` has the modules by id. In a backward pass, the line that began it does not count."""
     name = file = line = None
-    recomputing, whole_stack = False, in_backward()
+    recomputing, in_optimizer, whole_stack = False, False, in_backward()
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
         if module == "torch.autograd.graph" and code.co_name == "_engine_run_backward":
             break
         recomputing |= module == "torch.utils.checkpoint"
+        in_optimizer |= module == "torch.optim.optimizer"
         if file is None and module.partition(".")[0] not in _NOT_THE_USERS:
             file, line = code.co_filename, frame.f_lineno
         if name is None and names and code.co_argcount and code.co_varnames[0] == "self":
@@ -76,7 +78,7 @@ def caller(names: Mapping[int, str], outermost: FrameType | None = None) -> Call
         if file and (name is not None or not names) and not whole_stack:
             break
         frame = frame.f_back
-    return Caller(name, file, line, recomputing)
+    return Caller(name, file, line, recomputing, in_optimizer)
 
 
 def is_seeding_backward(op: Any) -> bool:

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import pyhookext as hx
 from tests.monitor import sharded_worker
+from tests.monitor.guard import on_ranks
 from tests.reference import figures_of, values_of
 from tests.support import mlp
 
@@ -101,6 +102,7 @@ if __name__ == "__main__":
     for wrapping in (nn.parallel.DistributedDataParallel, *map(sharded, meshes), *compiled):
         check(wrapping, dist.get_rank(), count)
     sharded_worker.check_all()
+    on_ranks.check_all()
     print("checked", flush=True)
     dist.barrier()
     dist.destroy_process_group()

@@ -23,7 +23,7 @@ from pyhookext.monitor.parameters import Parameters
 from pyhookext.monitor.reader import Reader
 from pyhookext.monitor.recorder import Recorder
 from pyhookext.ranks import rank_and_count
-from pyhookext.record.incident import Incident
+from pyhookext.record.incident import Incident, Kind
 from pyhookext.wrappers import plain_names, unwrap
 
 POLICIES = ("record", "warn", "raise", "skip")
@@ -65,8 +65,9 @@ class Guard:
     def __reduce__(self) -> tuple[Any, ...]:
         return Guard, self._copied
 
-    def follow_optimizer(self) -> None:
-        if any(each in _STOPPING for each in self.policy):
+    def start(self, with_optimizer: bool) -> None:
+        self.checks.make_room()
+        if with_optimizer and any(each in _STOPPING for each in self.policy):
             self._agreement = Agreement()
 
     def reset(self) -> None:
@@ -113,7 +114,7 @@ class Guard:
             self._skipped_in_a_row, self._spoiling = 0, False
             return None
 
-        kind = "spike" if severity == _SPIKE else "nonfinite"
+        kind: Kind = "spike" if severity == _SPIKE else "nonfinite"
         action, reason = self._action(kind, automatic)
         is_new = not (self._spoiling and kind == "nonfinite")
         self._spoiling = kind == "nonfinite" and action not in _STOPPING

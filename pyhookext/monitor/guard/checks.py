@@ -53,7 +53,6 @@ class Checks:
         self._recorder, self._reader, self._parameters = recorder, reader, parameters
         self._own = own = Recorder(Settings(history=_HISTORY))
         own.sites = Sites.from_dicts({"ats": [UNCLIPPED, _FINAL, *updates.ATS]})
-        own.sites.add_parameters(parameters.names())
         self._gradients = ParameterBatches(own, UNCLIPPED, checking=True)
         self._final = ParameterBatches(own, _FINAL, checking=True)
         self.updates = updates.UpdateChecks(own, parameters)
@@ -63,6 +62,10 @@ class Checks:
         # Whether gradients have come about in a backward pass that went past the model's output.
         self.missed_backward = False
         self._forget()
+
+    def make_room(self) -> None:
+        """For all parameters in one page, which takes one launch."""
+        self._own.sites.add_parameters(self._parameters.names())
 
     def _forget(self) -> None:
         # Only the passes that reach the weights count.

@@ -13,8 +13,10 @@ from pyhookext.hooks.selection import is_scripted
 from pyhookext.hooks.sink import CallArguments, Sink
 from pyhookext.hooks.sites import Site
 from pyhookext.incidents.model_call import ModelCall, random_state, size_of
+from pyhookext.incidents.values import real_values
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.recorder import Recorder
+from pyhookext.statistics.stats import stats
 from pyhookext.torch_internals import children, tracing
 from pyhookext.wrappers import join, unwrap
 
@@ -54,7 +56,8 @@ class KeptCalls:
     def _attach(self, model: nn.Module, with_parts: bool) -> None:
         self.close()
         names = ["", *(_parts(model, "") if with_parts else ())]
-        self._attachment = Attachment(model, names, ("grad_output",), self._sink)
+        ats = ("grad_output", "output") if with_parts else ("grad_output",)
+        self._attachment = Attachment(model, names, ats, self._sink)
         self._attachment.sites.quiet, self._with_parts = True, with_parts
 
 
@@ -100,7 +103,11 @@ class _CallSink(Sink):
 
     def record(self, site: Site, tensor: Tensor, call: Call) -> None:
         name = self.sites.layer_of(site[0])
-        if kept := self._calls.get((name, call.during, call.number, call.shard)):
+        kept = self._calls.get((name, call.during, call.number, call.shard))
+        if kept and site[1] == "output":
+            if name and (values := real_values(tensor)) is not None:
+                kept.outputs.append(stats(values, histogram=False))
+        elif kept:
             gradients, size = kept.output_gradients, size_of([tensor])
             kept.backpropagated = True
             if size < _LARGE_BYTES or all(each[0].dim() for each in gradients.values()):

@@ -6,13 +6,13 @@ import torch
 
 from pyhookext.incidents import hints, replay
 from pyhookext.incidents.blame import at_line
-from pyhookext.incidents.model_call import ModelCall
 from pyhookext.incidents.values import Counts, count_nonfinite
 from pyhookext.monitor.guard.checks import OUTPUT_GRADIENT, PASS_ATS, UNCLIPPED
 from pyhookext.monitor.guard.tripped_step import Cause, TrippedStep
 from pyhookext.monitor.guard.updates import optimizer_fault
 from pyhookext.ranks import rank_and_count
 from pyhookext.record.incident import Incident, Phase
+from pyhookext.record.nonfinite import FORWARD_ATS
 from pyhookext.record.record import MODEL_INPUT, MODEL_OUTPUT
 from pyhookext.torch_internals import tracing
 
@@ -50,13 +50,16 @@ def find_cause(step: TrippedStep) -> Cause:
 
 def _replayed(step: TrippedStep) -> Cause | None:
     """One call may feed the next. So the first forward fault is the cause, or else the last."""
-    found: tuple[Incident, ModelCall] | None = None
-    for call in step.calls_to_replay():
+    found, calls = None, step.calls_to_replay()
+    for call in calls:
         if incident := replay.trace(step.model, call, step.number):
             found = incident, call
             if incident.phase not in ("backward", "loss"):
-                break
-    return found
+                return found
+    # An output that was not finite then, and is now, is what spoilt the kept gradient.
+    returned = any(x.nan or x.posinf for call in calls for x in call.outputs)
+    returned |= any(each.site[1] == MODEL_OUTPUT for each in step.outcome.onsets)
+    return None if returned else found
 
 
 def _first_spoilt(step: TrippedStep) -> tuple[str, torch.Tensor, Counts] | None:
@@ -99,6 +102,8 @@ def _from_figures(step: TrippedStep, spoilt: tuple[str, torch.Tensor, Counts] | 
         chain = (f"the parameter {name!r} holds {counts}",)
         owner = name.rpartition(".")[0]
         return replace(incident, phase="weights", name=owner, chain=chain, hint=hints.WEIGHTS)
+    if not seen and fault and fault.at in FORWARD_ATS:
+        return incident
     if not seen:
         # Gradients are summed over the ranks, so any of them may be at fault.
         is_known = step.outcome.passes and any(each.site[1] == UNCLIPPED for each in onsets)
