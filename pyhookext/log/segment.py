@@ -139,7 +139,7 @@ def _checksums_of_totals(record: Record) -> Tensor:
 
 def _checksums(rows: SiteRows) -> Tensor:
     values = rows.values[:, None] if rows.values.dim() == 1 else rows.values
-    sums = _weighted(values) + rows.keys * _WEIGHTS[-1]
+    sums = _weighted(values) + rows.keys.long() * _WEIGHTS[-1]
     return (rows.lengths + 1).index_add_(0, rows.sites, sums)
 
 

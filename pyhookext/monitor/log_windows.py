@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from pyhookext.hooks.sites import Site, Sites
+from pyhookext.kernels import site_state
 from pyhookext.kernels.site_table import SiteTable
 from pyhookext.log.attempt import Attempt
 from pyhookext.log.segment import Span
@@ -133,7 +134,7 @@ def _records(delivery: Delivery, steps: Sequence[StepCopy]) -> list[Record]:
         for table in tables:
             own = (each for each in steps if each.table is table)
             parts += table_copies.steps_as_records(bare, delivery.sites[table], own)
-        return merge(bare, *parts)
+        return parts[0] if len(parts) == 1 else merge(bare, *parts)
 
     training = of_tables(x for x in delivery.sites if x in delivery.training)
     others = of_tables(x for x in delivery.sites if x not in delivery.training)
@@ -142,9 +143,11 @@ def _records(delivery: Delivery, steps: Sequence[StepCopy]) -> list[Record]:
 
 def _running(delivery: Delivery, copy: StepCopy) -> Record:
     bare = _bare(delivery)
-    (record,) = table_copies.steps_as_records(bare, delivery.sites[copy.table], [copy])
     # A copy that was made just before the step ended shows what has been delivered already.
-    places = record.history.sites[record.history.keys >= delivery.next_step]
+    if (copy.states[:, site_state.STEP] < delivery.next_step).all():
+        return bare
+    (record,) = table_copies.steps_as_records(bare, delivery.sites[copy.table], [copy])
+    places = record.history.sites
     record = record.select(places.tolist())
     return replace(record, history=record.history.select(integers(range(len(places))), 0))
 

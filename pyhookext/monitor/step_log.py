@@ -26,7 +26,7 @@ from pyhookext.torch_internals.sharding import tensor_parallel_leader
 from pyhookext.torch_internals.threads import use_one_thread_here
 
 # The seconds between two writes: few at first, so that a short run has several windows too.
-FIRST_INTERVAL, INTERVAL = 1.0, 5.0
+FIRST_INTERVAL, INTERVAL = 1.0, 6.0
 # A row is one site in one step. So many are handed over at once, and so many end a window.
 DELIVERY_ROWS, WINDOW_ROWS = 2**15, 2**17
 # The recorded steps that it takes to make up for a segment's header.

@@ -26,7 +26,7 @@ def merge(*records: Record) -> Record:
     infos: dict[Site, SiteInfo] = {}
     for info in (info for record in records for info in record.sites):
         known = infos.setdefault(info.site, info)
-        if known is not info:
+        if not info.remarks <= known.remarks:
             infos[info.site] = known._replace(remarks=known.remarks | info.remarks)
     index = {site: place for place, site in enumerate(in_order(chosen, infos))}
     filled = [each for each in records if each.sites] or records[:1]
@@ -42,6 +42,8 @@ def merge(*records: Record) -> Record:
     target, count = torch.cat(targets), len(index)
 
     def merged(parts: list[SiteRows]) -> SiteRows:
+        if len(some := [n for n, each in enumerate(parts) if len(each.keys)] or [0]) == 1:
+            return parts[some[0]].placed(count, targets[some[0]])
         rows = SiteRows.joined(parts)
         return SiteRows.grouped(count, target[rows.sites], rows.keys, rows.values)
 

@@ -58,6 +58,8 @@ class SiteRows:
         sites, keys, values = sites[order], keys[order], values[order]
         first = torch.ones_like(sites, dtype=torch.bool)
         first[1:] = (sites[1:] != sites[:-1]) | (keys[1:] != keys[:-1])
+        if first.all():
+            return cls(sites.bincount(minlength=count), keys, values)
         totals = _merged_runs(values, (first.cumsum(0) - 1).bincount())
         return cls(sites[first].bincount(minlength=count), keys[first], totals)
 

@@ -22,7 +22,7 @@ Degree: TypeAlias = Literal["any", "layer", "clear", "far"]
 # Merging in another order changes the last bits of float64.
 _SAME, _ROUNDING, _CLEAR = 1e-12, 1e-5, 1e-2
 # Far apart is this ratio, beyond so many of the usual changes between steps, for so many steps.
-_FAR, _CHANGES, _LASTS = 2, 6, 3
+_FAR, _CHANGES, _LASTS, _MUCH_FURTHER = 2, 6, 3, 3
 _ROWS_AT_ONCE, _FEWEST_STEPS_AT_ONCE = 2**18, 64
 
 
@@ -97,8 +97,9 @@ def _judge(
     """[site, step] of the gaps, and of where they reach each degree."""
     a, b = map(moments.unpack, pair)
     layers = integers([at not in (LEARNING_RATE, MODEL_INPUT) for _, at in sites]).bool()[:, None]
+    backward = integers([at in GRADIENT_ATS for _, at in sites]).bool()[:, None]
     # A GradScaler overflows on purpose, in each run at steps of its own.
-    excused = integers([scaled and at in GRADIENT_ATS for _, at in sites]).bool()[:, None]
+    excused = backward & scaled
     faulty = [each.nan + each.posinf > 0 for each in (a, b)]
     ran = (moments.count_of(a) > 0) & (moments.count_of(b) > 0)
     broken = (faulty[0] != faulty[1]) & ran & ~excused
@@ -110,13 +111,15 @@ def _judge(
     logs = sizes.log()
     changes = functional.pad(logs.diff().abs(), (0, 1), value=math.nan)
     usual = changes.nanmedian(-1).values.nan_to_num(0).amax(0)[:, None]
-    apart = (logs[0] - logs[1]).abs() > (_CHANGES * usual).clamp(min=math.log(_FAR))
-    lasting = functional.pad(apart, (0, _LASTS - 1), value=True).unfold(1, _LASTS, 1).all(2)
+    distance = (logs[0] - logs[1]).abs() / (_CHANGES * usual).clamp(min=math.log(_FAR))
+    apart = functional.pad(distance > 1, (0, _LASTS - 1), value=False)
+    # One step is enough if it is much further, but not for gradients, which have long tails.
+    far = apart.unfold(1, _LASTS, 1).all(2) | ((distance > _MUCH_FURTHER) & ~backward)
     return gaps, {
         "any": gaps > _SAME,
         "layer": (gaps > _SAME) & layers,
         "clear": (gaps > _CLEAR) & layers,
-        "far": (lasting | broken) & layers,
+        "far": (far | broken) & layers,
     }
 
 

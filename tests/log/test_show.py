@@ -108,6 +108,13 @@ def test_what_else_sets_two_runs_apart(cli):
     changed_run("both", lambda model, _: model.fc2.weight.mul_(8), seed=1)
     assert "far apart in step 70, at the output of 'fc2'" in cli("a", "both")
 
+    model, optimizer = make_model()
+    with hx.watch(model, optimizer=optimizer, log="spike"):
+        train(model, optimizer, range(30), seed=1)
+        with model.act.register_forward_pre_hook(lambda _, inputs: inputs[0] * 20):
+            train(model, optimizer, [30], seed=1)
+    assert "far apart in step 30, at the output of 'act'" in cli("a", "spike")
+
     with hx.watch(torch.nn.Identity(), log="other") as mon:
         mon.tap("x", torch.ones(1))
     assert "no layer in common" in cli("a", "other")
