@@ -47,6 +47,7 @@ def unusual_values(power: int) -> None:
     later = torch.ones(side, side, dtype=torch.bool).triu(1)
     fills = {
         "half -inf, as a causal mask": (later, -math.inf),
+        "half -inf, at random places": (torch.rand(side, side) < 0.5, -math.inf),
         "half finfo.min, as a causal mask": (later, torch.finfo().min),
         "a NaN in 1,000": (torch.rand(side, side) < 0.001, math.nan),
     }

@@ -46,6 +46,14 @@ def causally_masked(dtype, fill):
     return planted(x, (slice(None), slice(140, None)), -math.inf) if "inf " in fill else x
 
 
+def scattered_mask(dtype):
+    """Off centre and with zeros. A lone other value interrupts some runs, at varying places."""
+    x = (9 + torch.randn(9_000)).where(torch.rand(9_000) < 0.9, 0)
+    x[torch.rand(9_000) < torch.linspace(-1, 3, 9_000)] = -math.inf
+    x[3_000::131] = torch.tensor([math.nan, math.inf, -5.0]).repeat(99)[: len(x[3_000::131])]
+    return x.to(dtype)
+
+
 HARD = {
     "normal": lambda: torch.randn(N),
     "after relu": lambda: torch.randn(N).relu(),
@@ -74,6 +82,7 @@ HARD = {
         for d in FLOATS
         for fill in ("finfo.min", "-inf and finfo.min", "-1e4")
     },
+    **{f"-inf in runs and scattered, {d}": lambda d=d: scattered_mask(d) for d in FLOATS},
     "a nan in 1,000": lambda: planted(torch.randn(N), slice(0, N, 999), math.nan),
     "nan among extremes": lambda: planted(1e-30 * (5 + torch.randn(N)), slice(0, N, 99), math.nan),
     "a quiet nan's payload": lambda: planted(

@@ -15,6 +15,10 @@ namespace {
 struct Avx2 {
   static constexpr int kBytes = 32;
 
+  static HX_INLINE bool is_zero(Vector<int64_t, kBytes> bits) {
+    return _mm256_testz_si256((__m256i)bits, (__m256i)bits);
+  }
+
   static HX_INLINE Vector<float, kBytes> widen(const Float16* from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
   }

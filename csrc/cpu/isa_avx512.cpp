@@ -15,6 +15,10 @@ namespace {
 struct Avx512 {
   static constexpr int kBytes = 64;
 
+  static HX_INLINE bool is_zero(Vector<int64_t, kBytes> bits) {
+    return !_mm512_test_epi32_mask((__m512i)bits, (__m512i)bits);
+  }
+
   static HX_INLINE Vector<float, kBytes> widen(const Float16* from) {
     return _mm512_maskz_cvtph_ps(0xffff,
                                  _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));

@@ -7,7 +7,7 @@
 
 namespace hx::cpu {
 
-constexpr InstructionSet kBaseline = instruction_set<PortableIsa<16>>("baseline");
+constexpr InstructionSet kBaseline = instruction_set<PortableIsa>("baseline");
 
 std::vector<const InstructionSet*> supported_instruction_sets() {
   std::vector<const InstructionSet*> sets;

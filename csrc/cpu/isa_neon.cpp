@@ -8,9 +8,7 @@
 namespace hx::cpu {
 namespace {
 
-struct Neon {
-  static constexpr int kBytes = 16;
-
+struct Neon : PortableIsa {
   static HX_INLINE Vector<float, kBytes> widen(const Float16* from) {
     return vcvt_f32_f16(load<float16x4_t>(from));
   }

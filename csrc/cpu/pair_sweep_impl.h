@@ -24,19 +24,24 @@ struct PairSweeper {
   static HX_INLINE Doubles magnitude(Doubles x) { return (Doubles)((Words)x & INT64_MAX); }
 
   struct Operand {
-    Doubles shifted{}, squares{}, largest{};
+    Doubles shifted{}, squares{}, low{}, high{};
+
+    HX_INLINE void cover(Doubles values) {
+      low = smaller(values, low);
+      high = larger(values, high);
+    }
 
     HX_INLINE void write(OperandSums& to) const {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        to.shifted += shifted[lane];
-        to.squares += squares[lane];
-        to.largest = greater<double>(to.largest, largest[lane]);
-      }
+      to.shifted = reduced(shifted, Sum{});
+      to.squares = reduced(squares, Sum{});
+      to.largest = std::fabs(reduced(larger(-low, high), Largest{}));
     }
   };
 
   template <bool kCareful>
   static PairSums sweep(const T* from_a, const T* from_b, int count, PairSums sums) {
+    // The square of any float32 is in range.
+    constexpr bool kScaled = kCareful && std::is_same_v<T, double>;
     Operand of_a, of_b, of_gap;
     Doubles products{};
     Words finite{}, mismatched{};
@@ -54,16 +59,16 @@ struct PairSweeper {
           const Doubles half_a = a * 0.5, half_b = b * 0.5;
           const auto kept = magnitude(half_a) + magnitude(half_b) < kInfinity;
           const auto differ = (a == a ? half_a : kForNan) != (b == b ? half_b : kForNan);
-          finite = kept ? finite + 1 : finite;
+          count_where(kept, finite);
           mismatched = kept ? mismatched : differ ? mismatched + 1 : mismatched;
-          of_a.largest = larger(of_a.largest, kept ? magnitude(a) : 0);
-          of_b.largest = larger(of_b.largest, kept ? magnitude(b) : 0);
-          x = kept ? a * sums.a.scale - sums.a.shift : 0;
-          y = kept ? b * sums.b.scale - sums.b.shift : 0;
-          gap = kept ? gap : 0;
+          if constexpr (kScaled) {
+            of_a.cover(kept ? a : 0), of_b.cover(kept ? b : 0);
+            x = a * sums.a.scale - sums.a.shift, y = b * sums.b.scale - sums.b.shift;
+          }
+          x = kept ? x : 0, y = kept ? y : 0, gap = kept ? gap : 0;
         }
-        of_gap.largest = larger(magnitude(gap), of_gap.largest);
-        if constexpr (kCareful) gap *= sums.gap.scale;
+        of_gap.cover(gap);
+        if constexpr (kScaled) gap *= sums.gap.scale;
         of_a.shifted += x, of_a.squares += x * x;
         of_b.shifted += y, of_b.squares += y * y;
         of_gap.squares += gap * gap;
@@ -71,12 +76,9 @@ struct PairSweeper {
       }
     }
     of_a.write(sums.a), of_b.write(sums.b), of_gap.write(sums.gap);
-    sums.finite = kCareful ? 0 : count;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      sums.products += products[lane];
-      sums.finite += finite[lane];
-      sums.mismatched += mismatched[lane];
-    }
+    sums.products = reduced(products, Sum{});
+    sums.finite = kCareful ? reduced(finite, Sum{}) : count;
+    sums.mismatched = reduced(mismatched, Sum{});
     return sums;
   }
 };

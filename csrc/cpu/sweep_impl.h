@@ -9,10 +9,11 @@
 namespace hx::cpu {
 namespace {
 
-// For processors without a float16 conversion.
-template <int kVectorBytes>
+// For any processor.
 struct PortableIsa {
-  static constexpr int kBytes = kVectorBytes;
+  static constexpr int kBytes = 16;
+
+  static HX_INLINE bool is_zero(Vector<int64_t, kBytes> bits) { return !(bits[0] | bits[1]); }
 
   static HX_INLINE Vector<float, kBytes> widen(const Float16* from) {
     using Words = Vector<uint32_t, kBytes>;
@@ -29,15 +30,6 @@ struct PortableIsa {
                     (half >> 15 << 31));
   }
 };
-
-template <class T>
-constexpr auto kInfinityBits = int32_t{kFloatInfinity};
-template <>
-constexpr auto kInfinityBits<double> = int64_t{0x7ff} << 52;
-template <>
-constexpr auto kInfinityBits<BFloat16> = int16_t{0x7f80};
-template <>
-constexpr auto kInfinityBits<Float16> = int16_t{0x7c00};
 
 // Each does more than the one before it. See SweepSettings.
 enum class Mode { kPlain, kScaled, kFiltered };
@@ -107,15 +99,20 @@ struct Sweeper {
     template <Mode kMode>
     HX_INLINE void write(Halves top, uint16_t* to) {
       if constexpr (kMode != Mode::kPlain) {
-        const Halves is_common = (Halves)(top >> (kKeyShift - 16) == common_key);
-        common -= is_common;
-        top &= ~is_common;
+        const auto is_common = top >> (kKeyShift - 16) == common_key;
+        count_where(is_common, common);
+        top = is_common ? 0 : top;
       }
       top = larger(top, floor);
       top = (Halves)larger((SignedHalves)top, (SignedHalves)(floor | 0x8000));
       store((top >> (kKeyShift - 16)) + table, to);
     }
 
+    HX_INLINE void write_zeros(uint16_t* to) {
+      for (int i = 0; i < kGroup; i += kHalfLanes) write<Mode::kPlain>(Halves{}, to + i);
+    }
+
+    // `x` is as it was loaded from `from`, unless it is filtered.
     template <Mode kMode>
     HX_INLINE void write(const T* from, const Group& x, uint16_t* to) {
       if constexpr (std::is_same_v<T, double>) {
@@ -142,56 +139,83 @@ struct Sweeper {
   }
 
   // The elements' own bits, so that 16-bit types are classified twice as many at a time.
-  using Bit = std::make_signed_t<std::conditional_t<sizeof(T) == 2, uint16_t, Word>>;
+  using Bit = std::conditional_t<sizeof(T) == 2, uint16_t, Word>;
   using Bits = Vector<Bit, Isa::kBytes>;
-  static constexpr Bit kSignBit = std::numeric_limits<Bit>::min();
 
-  struct Counts {
-    Bits zeros{}, nonfinite{}, posinf{}, neginf{};
-
-    template <Mode kMode>
-    HX_INLINE void add(const T* from) {
-      constexpr Bit kInfinity = kInfinityBits<T>;
+  static HX_INLINE void count_zeros(const T* from, Bits& zeros) {
 #pragma GCC unroll 4
-      for (int i = 0; i < kGroup; i += Isa::kBytes / sizeof(T)) {
-        const Bits bits = load<Bits>(from + i), size = bits & Bit{~kSignBit};
-        zeros -= size == 0;
-        if constexpr (kMode == Mode::kFiltered) {
-          nonfinite -= size > Bit{kInfinity - 1};
-          posinf -= bits == kInfinity;
-          neginf -= bits == Bit{kInfinity | kSignBit};
-        }
+    for (int i = 0; i < kGroup; i += Isa::kBytes / sizeof(T)) {
+      count_where((load<Bits>(from + i) & (std::numeric_limits<Bit>::max() >> 1)) == 0, zeros);
+    }
+  }
+
+  static constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+
+  static HX_INLINE bool is_zero(Words bits) {
+    return Isa::is_zero((Vector<int64_t, Isa::kBytes>)bits);
+  }
+
+  static HX_INLINE bool is_all_neginf(const Group& x) {
+    const Words neginf = (Words)(Reals{} - kInfinity);
+    return is_zero((Words)x.a ^ neginf) &&
+           is_zero(((Words)x.b ^ neginf) | ((Words)x.c ^ neginf) | ((Words)x.d ^ neginf));
+  }
+
+  // Counts what is not finite, keeps it from the extremes, and makes it 0 in a value and its gap.
+  struct Filter {
+    Words nonfinite{}, posinf{}, nan{};
+
+    template <bool kOnlyNeginf>
+    HX_INLINE void apply(Reals& x, Reals& gap, Reals& low, Reals& high) {
+      if constexpr (!kOnlyNeginf) {
+        count_where(x == kInfinity, posinf);
+        count_where(x != x, nan);
+        x = x < kInfinity ? x : -kInfinity;
       }
+      const auto out = x == -kInfinity;
+      count_where(out, nonfinite);
+      low = smaller(x * 0 + x, low);  // That makes -inf NaN, which it passes over.
+      high = larger(x, high);
+      x = out ? 0 : x;
+      gap = out ? 0 : gap;
+    }
+
+    template <bool kOnlyNeginf>
+    HX_INLINE void apply(Group& x, Group& gap, Reals& low, Reals& high) {
+      apply<kOnlyNeginf>(x.a, gap.a, low, high), apply<kOnlyNeginf>(x.b, gap.b, low, high);
+      apply<kOnlyNeginf>(x.c, gap.c, low, high), apply<kOnlyNeginf>(x.d, gap.d, low, high);
     }
   };
 
   // No more than a block's elements, which fit any lane.
   template <class V>
-  static HX_INLINE int total(V counts) {
-    auto sum = counts[0];
-    for (size_t lane = 1; lane < sizeof(V) / sizeof(sum); ++lane) sum += counts[lane];
-    return sum;
+  static HX_INLINE int64_t total(V counts) {
+    return reduced(counts, Sum{});
   }
 
-  // Takes what is not finite out of the extremes, and makes it 0 in the value and in its gap.
-  static HX_INLINE void filter(Reals& x, Reals& gap, Reals& low, Reals& high) {
-    const Words out = (Words)((SignedWords)magnitude(x) > kInfinityBits<Real> - 1);
-    const Reals or_nan = (Reals)((Words)x | out);
-    low = smaller(or_nan, low);
-    high = larger(or_nan, high);
-    x = (Reals)((Words)x & ~out);
-    gap = (Reals)((Words)gap & ~out);
+  static HX_INLINE double total_in_double(Reals sums) {
+    if constexpr (std::is_same_v<Real, double>) {
+      return reduced(sums, Sum{});
+    } else {
+      using Doubles = Vector<double, Isa::kBytes>;
+      return reduced(__builtin_convertvector(half<0>(sums), Doubles) +
+                         __builtin_convertvector(half<1>(sums), Doubles),
+                     Sum{});
+    }
   }
 
   template <Mode kMode, bool kMakeKeys>
   static Sums sweep(const T* values, int count, const SweepSettings<Real>& settings,
                     KeyPipeline pipeline) {
+    constexpr Mode kUnfiltered = kMode == Mode::kPlain ? Mode::kPlain : Mode::kScaled;
     const Real scale = kMode == Mode::kPlain ? 1 : settings.scale;
     const Real shift = kMode == Mode::kPlain ? 0 : settings.shift;
     KeyMaker keys(settings.common_key);
-    Counts counts;
+    Bits zeros{};
+    Filter filter;
+    int masked = 0;
     Reals shifted{}, squares{}, l1{};
-    Reals low = Reals{} + std::numeric_limits<Real>::infinity(), high = -low;
+    Reals low = Reals{} + kInfinity, high = -low;
     for (int start = 0; start < count; start += kFoldEvery) {
       Reals part_shifted{}, part_squares{}, part_l1{};
       const int end = lesser(start + kFoldEvery, count);
@@ -201,48 +225,42 @@ struct Sweeper {
           __builtin_prefetch(reinterpret_cast<const char*>(from) + kPrefetchBytes + line);
         }
         if (kMakeKeys && pipeline.tables) count_group_keys(pipeline.keys + i, pipeline.tables);
-        counts.template add<kMode>(from);
         Group x = load_group(from);
         Group gap{x.a * scale - shift, x.b * scale - shift, x.c * scale - shift,
                   x.d * scale - shift};
-        if constexpr (kMode == Mode::kFiltered) {
-          filter(x.a, gap.a, low, high);
-          filter(x.b, gap.b, low, high);
-          filter(x.c, gap.c, low, high);
-          filter(x.d, gap.d, low, high);
-        } else {
+        Reals sum = (gap.a + gap.b) + (gap.c + gap.d);
+        // Masks come in runs and NaN is rare, so that few groups need the filter itself.
+        if (kMode != Mode::kFiltered || is_zero((Words)(sum - sum))) {
           low = smaller(low, smaller(smaller(x.a, x.b), smaller(x.c, x.d)));
           high = larger(high, larger(larger(x.a, x.b), larger(x.c, x.d)));
+          if constexpr (kMakeKeys) keys.template write<kUnfiltered>(from, x, pipeline.keys + i);
+        } else if (is_all_neginf(x)) {
+          masked += kGroup;
+          if constexpr (kMakeKeys) keys.write_zeros(pipeline.keys + i);
+          continue;
+        } else {
+          // NaN and +inf would have left their mark on the sum.
+          is_zero(~(Words)(sum < kInfinity)) ? filter.template apply<true>(x, gap, low, high)
+                                             : filter.template apply<false>(x, gap, low, high);
+          sum = (gap.a + gap.b) + (gap.c + gap.d);
+          if constexpr (kMakeKeys) keys.template write<kMode>(from, x, pipeline.keys + i);
         }
+        count_zeros(from, zeros);
         part_l1 += magnitude(x.a) * scale + magnitude(x.b) * scale + magnitude(x.c) * scale +
                    magnitude(x.d) * scale;
-        part_shifted += (gap.a + gap.b) + (gap.c + gap.d);
+        part_shifted += sum;
         part_squares += gap.a * gap.a + gap.b * gap.b + gap.c * gap.c + gap.d * gap.d;
-        if constexpr (kMakeKeys) keys.template write<kMode>(from, x, pipeline.keys + i);
       }
       shifted += part_shifted;
       squares += part_squares;
       l1 += part_l1;
     }
-
-    Sums sums{0,
-              0,
-              0,
-              low[0],
-              high[0],
-              total(counts.zeros),
-              total(keys.common),
-              total(counts.nonfinite),
-              total(counts.posinf),
-              total(counts.neginf)};
-    for (int lane = 0; lane < kLanes; ++lane) {
-      sums.shifted += shifted[lane];
-      sums.squares += squares[lane];
-      sums.l1 += l1[lane];
-      sums.min = lesser<double>(sums.min, low[lane]);
-      sums.max = greater<double>(sums.max, high[lane]);
-    }
-    return sums;
+    return {
+        total_in_double(shifted), total_in_double(squares),
+        total_in_double(l1),      reduced(low, Smallest{}),
+        reduced(high, Largest{}), total(zeros),
+        total(keys.common),       total(filter.nonfinite) + masked,
+        total(filter.posinf),     total(filter.nonfinite - filter.posinf - filter.nan) + masked};
   }
 
   template <bool kMakeKeys>
@@ -301,7 +319,7 @@ struct Sweeper {
           const Reals x = load_in_order(rows[row] + column), size = magnitude(x), gap = x - shift;
           low = smaller(low, x);
           high = larger(high, x);
-          zeros -= (Words)((Words)size == 0);
+          count_where((Words)size == 0, zeros);
           l1 += size;
           shifted += gap;
           squares += gap * gap;
