@@ -77,3 +77,8 @@ def keep_out_of_cuda_graphs(name: str) -> None:
 def is_compiled_node(node: Any) -> bool:
     """Whether this autograd node stands for a whole compiled graph."""
     return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)` or by `module.compile()`."""
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None

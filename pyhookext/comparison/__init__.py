@@ -1,0 +1,1 @@
+"""`compare`: where two models part, and whether it is only rounding."""

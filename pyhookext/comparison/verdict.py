@@ -1,0 +1,123 @@
+"""Gathers the faults, the rows, and what the comparison could not check."""
+
+from collections.abc import Iterator
+
+from pyhookext.comparison.blame import Blame, Fault
+from pyhookext.comparison.outputs import Outputs
+from pyhookext.comparison.pairing import Pair
+from pyhookext.comparison.precision import FLOAT32, dtype_name
+from pyhookext.comparison.result import Comparison, Culprit, Row
+from pyhookext.comparison.scores import Score
+from pyhookext.comparison.search import Search
+from pyhookext.comparison.values import Key
+from pyhookext.devices.sizes import byte_text
+from pyhookext.errors import InvalidValueError
+from pyhookext.text import counted, listed
+
+# With a tolerance past this, a tensor could be almost anything.
+_BLIND = 0.5
+
+
+def verdict(search: Search, blame: Blame, outputs: Outputs, backward: bool) -> Comparison:
+    ours, theirs = search.pairing.sides
+    places = {key: place for place, key in enumerate(ours.trace)}
+    in_order = sorted(search.scores, key=lambda each: places[each.candidate.key])
+    rows = {x: _row(search, x, search.scores[x], x in blame.wrong) for x in in_order}
+    faults = blame.faults()
+    culprits = [_culprit(search, each, rows[each.pair]) for each in faults]
+    listed_rows = list(rows.values())
+    if fault := outputs.fault(look_closely=not faults):
+        listed_rows.append(_row(search, fault.pair, outputs.scores[fault.pair], True))
+        culprits.append(_culprit(search, fault, listed_rows[-1]))
+    if not culprits and (all(search.unpaired_results) or not search.results):
+        raise InvalidValueError(_unpaired_message(search))
+
+    counted_keys = [x for x, value in ours.trace.items() if not value.alias_of]
+    unpaired = [x for x in counted_keys if x not in search.pairing.of_candidate.parts]
+    return Comparison(
+        reference=type(theirs.subject.model).__name__,
+        candidate=type(ours.subject.model).__name__,
+        threshold=search.options.threshold,
+        rows=tuple(listed_rows),
+        faults=tuple(culprits),
+        paired=1 - len(unpaired) / max(len(counted_keys), 1),
+        unpaired=tuple(map(str, unpaired)),
+        output_error=max((each.error for each in outputs.scores.values()), default=None),
+        notes=tuple(_notes(search, blame, listed_rows, bool(culprits))),
+    )
+
+
+def _row(search: Search, pair: Pair, score: Score, wrong: bool) -> Row:
+    ours, theirs = (x.trace[y.key] for x, y in zip(search.pairing.sides, pair, strict=True))
+    return Row(
+        candidate=str(pair.candidate),
+        reference=str(pair.reference),
+        module=ours.owner,
+        at=pair.candidate.key.at,
+        error=score.error,
+        expected=score.expected,
+        ratio=score.ratio,
+        wrong=wrong,
+        candidate_dtype=dtype_name(ours.dtype),
+        reference_dtype=dtype_name(theirs.dtype),
+        precision=score.precision.name,
+        max_difference=score.max_difference,
+        max_index=score.place,
+    )
+
+
+def _culprit(search: Search, fault: Fault, row: Row) -> Culprit:
+    module = search.pairing.candidate.subject.modules[fault.module]
+    return Culprit(fault.module, type(module).__name__, row, fault.last_good, tuple(fault.causes))
+
+
+def _described(search: Search, place: int, keys: list[Key]) -> str:
+    trace = search.whole.sides[place].trace
+    found = [f"{key} of shape {trace[key].shape}" for key in keys]
+    return listed(found, 4).replace("'", "") or "no tensor"
+
+
+def _unpaired_message(search: Search) -> str:
+    ours, theirs = (_described(search, n, x) for n, x in enumerate(search.unpaired_results))
+    return (
+        f"The outputs could not be paired: the reference returns {theirs}, and the candidate "
+        f"{ours}. No layer before them is wrong. Wrap either model in a module that returns what "
+        "the other does."
+    )
+
+
+def _notes(search: Search, blame: Blame, rows: list[Row], differs: bool) -> Iterator[str]:
+    for place, keys in enumerate(search.unpaired_results):
+        if keys:
+            role = search.whole.sides[place].subject.role
+            yield f"Not compared: the {role} also returns {_described(search, place, keys)}."
+    for pair in search.results:
+        shapes = [side.trace[x.key].shape for side, x in zip(search.whole.sides, pair, strict=True)]
+        if shapes[0] != shapes[1]:
+            yield f"The candidate returns the shape {shapes[0]}, and the reference {shapes[1]}."
+    if search.meter.no_float64:
+        yield (
+            f"A weaker check: the reference does not run in float64 ({search.meter.no_float64}), "
+            "so the rounding to expect is an estimate."
+        )
+    unseen = [x for x in blame.other_eps if x not in blame.wrong]
+    if unseen:
+        names = listed(dict.fromkeys(each.candidate.key.module for each in unseen), 3)
+        yield f"Within rounding on this input, but set otherwise: {names}. {blame.other_eps[unseen[0]]}"
+    if blind := [
+        x.candidate
+        for x in rows
+        if x.expected * search.options.threshold > _BLIND and "grad" not in x.at
+    ]:
+        yield f"A weaker check: rounding is so coarse at {listed(blind, 3)} that a fault could pass."
+    coarsest = max((each.precision for each in search.scores.values()), default=FLOAT32)
+    if coarsest > FLOAT32 and not differs:
+        hides = f"{coarsest.name} can hide a small fault, such as a wrong eps or GELU variant."
+        can_promote = not coarsest.is_quantised and coarsest > search.options.precision
+        yield hides + " promote=True compares in float32, and finds it." * can_promote
+    if search.reparametrised:
+        names = listed(sorted(map(str, search.reparametrised)), 3)
+        count = counted(len(search.reparametrised), "tensor")
+        yield f"In {count} a difference is undone by a later layer, as with a folded scale: {names}."
+    if search.kept.spilled_bytes:
+        yield f"{byte_text(search.kept.spilled_bytes)} of activations exceeded max_bytes, and went by way of the disk."
