@@ -16,6 +16,8 @@ from pyhookext.torch_internals.tracing import tensor_tables
 # Reaches a tensor in a layer in the list of a cache that a module holds.
 _DEPTH = 5
 _CONTAINERS = dict, list, set
+# A model only refers to these libraries' objects, and other threads may be at work on them.
+_FOREIGN = {"pyhookext", "lightning", "pytorch_lightning", "logging", "threading", "queue", "wandb"}
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -90,8 +92,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 def _remember(obj: Any, contents: dict[int, tuple[Any, Any]], depth: int) -> None:
     if not isinstance(obj, (*_CONTAINERS, tuple)):
-        # The library's own objects are suspended, and its threads may be at work on them.
-        if not is_plain_object(obj) or type(obj).__module__.startswith("pyhookext."):
+        if not is_plain_object(obj) or type(obj).__module__.partition(".")[0] in _FOREIGN:
             return
         obj = vars(obj)
     if id(obj) in contents:

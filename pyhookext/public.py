@@ -5,6 +5,8 @@ from pyhookext.checkpoints.loading import load_checkpoint
 from pyhookext.checkpoints.reading import read_checkpoint
 from pyhookext.checkpoints.remapping import remap_on_load
 from pyhookext.checkpoints.saving import save_checkpoint
+from pyhookext.comparison.compare import compare
+from pyhookext.comparison.result import Comparison
 from pyhookext.devices.locating import placement
 from pyhookext.devices.moving import move
 from pyhookext.devices.resolving import resolve_device
@@ -29,6 +31,7 @@ from pyhookext.wrappers import unwrap
 __all__ = [
     "Bins",
     "Capture",
+    "Comparison",
     "Error",
     "Event",
     "Finding",
@@ -42,6 +45,7 @@ __all__ = [
     "backend",
     "capture",
     "collect",
+    "compare",
     "explain",
     "hook",
     "load_checkpoint",

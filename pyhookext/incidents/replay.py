@@ -1,7 +1,6 @@
 """Runs a kept call of the model again, and leaves no sign of it."""
 
 import contextlib
-import copy
 import functools
 import sys
 from collections.abc import Callable, Container, Iterator
@@ -12,23 +11,19 @@ from torch import Tensor, nn
 
 from pyhookext import torch_internals
 from pyhookext.errors import UnsupportedError, type_name
-from pyhookext.hooks.global_hooks import observers_suspended
 from pyhookext.hooks.tensors import suffixed_tensors
 from pyhookext.incidents.blame import blame
 from pyhookext.incidents.model_call import (
     ModelCall,
-    TensorCopier,
     cloned,
-    random_state,
-    set_random_state,
 )
 from pyhookext.incidents.provenance import Holder
 from pyhookext.incidents.tracer import Tracer
 from pyhookext.incidents.values import count_nonfinite
+from pyhookext.isolation import ArgumentCopier, device_of, unnoticed, with_stand_ins
 from pyhookext.record.incident import Incident
 from pyhookext.torch_internals import sharding
 from pyhookext.torch_internals.compiler import without_compiling
-from pyhookext.torch_internals.tracing import tensor_tables
 from pyhookext.wrappers import named_layers
 
 
@@ -107,70 +102,15 @@ def _substitute(kept: Tensor, gradient: Tensor) -> Tensor:
 def isolated(
     model: nn.Module, call: ModelCall
 ) -> Iterator[tuple[nn.Module, tuple[Any, ...], dict[str, Any]]]:
-    """Yields the module and fresh arguments. Whatever they do inside is undone.
-
-    Each parameter is an alias, so no gradient reaches the real one, its hooks or DDP.
-    """
+    """Yields the module and fresh arguments. Whatever they do inside is undone."""
     if call.arguments is None:
         raise UnsupportedError(
             "inside a compiled function, only tensors and strings are kept of the model's arguments"
         )
     if sharding.is_distributed(model):
         raise UnsupportedError("the model is spread over several ranks")
-    device, modules = device_of(model), list(model.modules())
-    with contextlib.ExitStack() as undo:
-        undo.callback(set_random_state, random_state(device), device)
-        for context in (observers_suspended(), without_compiling(), torch.inference_mode(False)):
-            undo.enter_context(context)
-        # The model may reach a parameter by another way than its name.
-        for parameter in model.parameters():
-            undo.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
-        stand_in = TensorCopier(_stand_in)
-        for module in modules:
-            own = vars(module)
-            for container in (own, *(x for x in own.values() if isinstance(x, dict | list | set))):
-                undo.callback(_refill, container, _contents(container))
-            for table in (own, *tensor_tables(module)):
-                table.update({key: stand_in(x) for key, x in table.items() if torch.is_tensor(x)})
-        args, kwargs = _Arguments(lambda x: cloned(x if x.is_cpu else x.to(device)))(call.arguments)
+    device = device_of(model)
+    with unnoticed(device), without_compiling(), with_stand_ins(model):
+        copier = ArgumentCopier(lambda x: cloned(x if x.is_cpu else x.to(device)))
+        args, kwargs = copier(call.arguments)
         yield dict(named_layers(model))[call.name], args, kwargs
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters(), torch.empty(0)).device
-
-
-def _stand_in(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, nn.Parameter):
-        alias = nn.Parameter(tensor.data, tensor.requires_grad)
-        vars(alias).update(vars(tensor))
-        return alias if type(tensor) is nn.Parameter else tensor
-    return cloned(tensor)
-
-
-def _contents(container: Any) -> list[Any]:
-    """A copy of a table of hooks would leave ours out."""
-    return list(container.items() if isinstance(container, dict) else container)
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        container.update(dict(contents))
-    else:
-        (container.extend if isinstance(container, list) else container.update)(contents)
-
-
-class _Arguments(TensorCopier):
-    """An object such as a cache was kept as it is, and the model may write to it."""
-
-    def convert(self, obj: Any) -> Any:
-        result = super().convert(obj)
-        if result is not obj or callable(obj) or not hasattr(obj, "__dict__"):
-            return result
-        result = copy.copy(obj)
-        self._done[id(obj)] = obj, result
-        if result is not obj:
-            vars(result).update(self(dict(vars(obj))))
-        return result
