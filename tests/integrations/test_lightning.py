@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 
@@ -22,6 +23,9 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:::lightning"),
     pytest.mark.filterwarnings("error::pyhookext.errors.Notice"),
 ]
+# Not in every supported release of Lightning.
+WEIGHTS_ONLY = dict.fromkeys({"weights_only"} & {*inspect.signature(Trainer.fit).parameters}, True)
+SAVES_ON_EXCEPTION = "save_on_exception" in inspect.signature(ModelCheckpoint).parameters
 
 
 class Regression(LightningModule):
@@ -94,7 +98,7 @@ def test_resuming_from_a_checkpoint_and_fitting_again(tmp_path):
     first.save_checkpoint(tmp_path / "a.ckpt")
 
     second = trainer(callback, max_epochs=2)
-    second.fit(after, batches(), batches(1), ckpt_path=tmp_path / "a.ckpt", weights_only=True)
+    second.fit(after, batches(), batches(1), ckpt_path=tmp_path / "a.ckpt", **WEIGHTS_ONLY)
     assert steps(callback) == list(range(8))
     second.fit_loop.max_epochs = 3
     second.fit(after, batches(), batches(1))
@@ -258,7 +262,9 @@ def run_two_ranks(folder):
     callback = WatchCallback(save_to=f"{folder}/failed.json")
     with pytest.raises(torch.multiprocessing.ProcessRaisedException):
         trainer(callback, **options).fit(FailsOnOneRank(1), batches())
-    torch.multiprocessing.start_processes(fail_as_under_torchrun, [folder], 2, start_method="fork")
+    if SAVES_ON_EXCEPTION:
+        start = torch.multiprocessing.start_processes
+        start(fail_as_under_torchrun, [folder], 2, start_method="fork")
 
 
 @pytest.fixture(scope="module")
@@ -280,6 +286,7 @@ def test_a_forked_rank_that_fails_leaves_its_report(two_ranks):
     assert saved["sites"][0]["history"]["count"] == [16 * 4]
 
 
+@pytest.mark.skipif(not SAVES_ON_EXCEPTION, reason="this Lightning lacks save_on_exception")
 def test_a_rank_that_fails_alone_saves_its_checkpoint(two_ranks):
     states = torch.load(two_ranks / "failed.ckpt", weights_only=True)["callbacks"]
     with hx.watch(Regression()) as monitor:

@@ -110,13 +110,15 @@ def wandb(tmp_path_factory):
 def offline_run(wandb, folder):
     quiet = ("x_disable_stats", "x_disable_meta", "x_disable_machine_info", "silent")
     settings = wandb.Settings(console="off", **dict.fromkeys(quiet, True))
-    return wandb.init(dir=folder, mode="offline", settings=settings)
+    return wandb.init(dir=str(folder), mode="offline", settings=settings)
 
 
 def wandb_rows(folder):
     """The history in a run's file: a LevelDB log of protobuf records, in blocks of 32 KiB."""
+    import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
+    wandb.teardown()  # Waits for the process that writes the file.
     (file,) = folder.glob("wandb/offline-run-*/*.wandb")
     data, place, pending, rows = file.read_bytes(), 7, b"", []
     while place + 7 <= len(data):
