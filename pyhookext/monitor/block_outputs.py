@@ -19,7 +19,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 def attach_to_blocks(model: nn.Module, named: Named, recorder: Recorder) -> tuple[Attachment, ...]:
     """One attachment, or none for a model without such blocks."""
-    if not (blocks := _repeated_blocks(named, recorder.sites.kinds)):
+    if not (blocks := repeated_blocks(named, recorder.sites.kinds)):
         return ()
     recorder.spare_rows += len(blocks)
     attachment = Attachment(model, blocks, ("output",), BlockSink(recorder))
@@ -48,7 +48,7 @@ class BlockSink(Sink):
             recorder.record((name, BLOCK_OUTPUT), tensor, call)
 
 
-def _repeated_blocks(named: Named, layers: Container[str]) -> list[str]:
+def repeated_blocks(named: Named, layers: Container[str]) -> list[str]:
     """The children of a container that share their class with a sibling."""
     parents = {
         name: parent

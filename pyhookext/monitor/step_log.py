@@ -55,6 +55,9 @@ def checked_folder(log: object) -> Path | None:
 class StepLog:
     """It does not read the device's history, so no length of that can make it lose a step."""
 
+    # The advice when a run starts over in an earlier one's folder. Without any, nothing is said.
+    to_resume = "call the monitor's load_state_dict() before the first step"
+
     def __init__(
         self, owner: object, folder: Path, recorder: Recorder, reader: Reader, model: Parameters
     ) -> None:
@@ -181,12 +184,12 @@ class StepLog:
         self._due = self._began_at + FIRST_INTERVAL
         self._inherited = self._reader.carried.events if self._reader.carried else ()
         self._leader = None if model is None else tensor_parallel_leader(model)
-        if attempt.follows_steps and attempt.start == 0 and attempt.writer.rank == 0:
+        if attempt.follows_steps and attempt.start == attempt.writer.rank == 0 and self.to_resume:
             warn_without_raising(
                 f"This run starts from step 0, so it takes the place of the one in "
                 f"{printable(str(self.folder))}. That one stays there, and opens with "
                 f"hx.open_run(folder, attempt={attempt.writer.attempt - 1}). To go on with a run, "
-                "call the monitor's load_state_dict() before the first step."
+                f"{self.to_resume}."
             )
 
     def _window_is_long(self) -> bool:

@@ -67,6 +67,12 @@ class Stepper:
                 self._undo.append(follow_scaler(self._recorder.scaler, self))
         self._begin_step()
 
+    def expect_updates(self, audit: Audit) -> None:
+        """In place of `follow`, for a caller that tells of the optimizers' updates by itself."""
+        self.audit, self._automatic = audit, True
+        if self.guard:
+            self.guard.start(with_optimizer=True)
+
     def close(self) -> None:
         while self._undo:
             self._undo.pop()()

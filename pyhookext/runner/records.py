@@ -11,7 +11,7 @@ from torch import nn
 
 from pyhookext.errors import Error, Notice
 from pyhookext.log import open_logs
-from pyhookext.log.folder import logs_inside
+from pyhookext.log.folder import logs_inside, writers_in
 from pyhookext.ranks import rank_and_count
 from pyhookext.runner import summary
 from pyhookext.runner.messages import cause, say, shielded
@@ -33,7 +33,8 @@ class Records:
         self.any_trained = self.closed = self.is_forked = False
         self._has_folder, self._has_begun = not options.out_is_default, False
 
-    def add(self, model: nn.Module, name: str, trained: Ids) -> Watched:
+    def add(self, model: nn.Module, name: str, trained: Ids, awaits_training: bool) -> Watched:
+        """`trained` is empty for a model that only runs, which `awaits_training` says may change."""
         self._begin()
         for each in self.watched:
             if each.model() is None:
@@ -43,7 +44,7 @@ class Records:
         taken = {each.name.lower() for each in self.watched}
         names = (f"{name}-{number}" if number > 1 else name for number in itertools.count(1))
         name = next(each for each in names if each.lower() not in taken)
-        watched = self._watch(model, name, trained)
+        watched = self._watch(model, name, trained, awaits_training)
         self.watched.append(watched)
         if len(self.watched) == MOST_MODELS:
             say(f"has found {MOST_MODELS} models, and watches no further ones.")
@@ -93,9 +94,12 @@ class Records:
         if not any(each[2] is Notice for each in warnings.filters):
             warnings.filterwarnings("default", category=Notice)
 
-    def _watch(self, model: nn.Module, name: str, trained: Ids) -> Watched:
+    def _watch(self, model: nn.Module, name: str, trained: Ids, awaits_training: bool) -> Watched:
         try:
             folder = self._folder_for(name)
+            if awaits_training and folder.exists() and writers_in(folder):
+                # A validation that crashes must not take the place of the run that is resumed.
+                return Watched(model, name, trained, self._options, None)
             with contextlib.suppress(Error):
                 return Watched(model, name, trained, self._options, folder)
             # The script may have put files of its own there.
@@ -113,7 +117,7 @@ class Records:
         self.folder = self.folder.resolve()
         for each in self.watched:
             if each.log and each.log.folder == self.folder:
-                each.log.move(self.folder / each.name)
+                each.move(self.folder / each.name)
         return self.folder / name if self.watched or logs_inside(self.folder) else self.folder
 
 

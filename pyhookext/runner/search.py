@@ -7,6 +7,7 @@ import functools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 
 from pyhookext.errors import type_name
 from pyhookext.hooks import compiled
-from pyhookext.monitor.optimizer_hooks import follow_optimizer
+from pyhookext.monitor.optimizer_hooks import SKIP, Objection, follow_optimizer
 from pyhookext.runner import models
 from pyhookext.runner.messages import WORKERS, cause, say, say_failure, shielded
 from pyhookext.runner.models import Ids, held_by, trained_by
@@ -46,6 +47,7 @@ class Search:
         self._seen: dict[int, _Seen] = {}
         self._refused: set[str] = set()
         self._scaler_classes: set[type] = set()
+        self._latest_scaler: Callable[[], Any] = lambda: None
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._has_compiled = self._is_compiling = self._has_failed = self._told_of_fork = False
 
@@ -72,7 +74,7 @@ class Search:
             )
         return "It made no optimizer, and called no torch.nn.Module that has parameters."
 
-    def before_update(self, optimizer: Optimizer, first: bool) -> Exception | None:
+    def before_update(self, optimizer: Optimizer, first: bool) -> Objection:
         return self._on_update(optimizer) if self._is_new.get(optimizer) else None
 
     def after_update(self, applied: bool) -> None:
@@ -81,8 +83,9 @@ class Search:
     def after_scaling(self) -> None:
         pass
 
-    def _after(self, owner: type, method: str, callback: Any) -> None:
-        interception.after_method(owner, method, shielded(callback, self._fail))
+    def _after(self, owner: type, method: str, callback: Any, when_traced: Any = None) -> None:
+        traced = when_traced and shielded(when_traced, self._fail)
+        interception.after_method(owner, method, shielded(callback, self._fail), traced)
 
     def _fail(self, error: Exception) -> None:
         if not self._has_failed:
@@ -161,7 +164,7 @@ class Search:
             reference = weakref.ref(module, functools.partial(seen.pop, id(module)))
             seen[id(module)] = _Seen(reference, with_gradients, owners.get(id(unwrap(module))))
 
-    def _before_update(self, optimizer: Optimizer) -> Exception | None:
+    def _before_update(self, optimizer: Optimizer) -> Objection:
         """Its first step. A model of its own that is not watched yet has shown no call."""
         if os.getpid() != self._pid or self.records.closed:
             return None
@@ -183,8 +186,8 @@ class Search:
                 self._watch_trained(models.models_of(missed, trained))
             self._listen_if_needed()
             late = [x for x in self._open if x.steps.follows(optimizer) and x not in following]
-        errors = [each.steps.before_update(optimizer, True) for each in late]
-        return next(filter(None, errors), None)
+        objections = [x for each in late if (x := each.steps.before_update(optimizer, True))]
+        return min(objections, key=lambda each: each == SKIP, default=None)
 
     def _follow_compiler(self) -> None:
         interception.around_compilation(*self._on_compile)
@@ -203,14 +206,21 @@ class Search:
         self._is_compiling = False
 
     def _scaler_made(self, scaler: Any, *_: Any, **__: Any) -> None:
+        if scaler.is_enabled():
+            self._latest_scaler = weakref.ref(scaler)
         if (kind := type(scaler)) not in self._scaler_classes:
             self._scaler_classes.add(kind)
-            self._after(kind, "scale", self._loss_scaled)
+            self._after(kind, "scale", self._loss_scaled, self._scaling_traced)
             self._after(kind, "step", self._scaler_stepped)
 
     def _loss_scaled(self, scaler: Any, *_: Any, **__: Any) -> None:
         for each in self._open if scaler.is_enabled() else ():
-            each.steps.loss_scaled(scaler)
+            each.steps.loss_scaled(scaler, in_graph=False)
+
+    def _scaling_traced(self) -> None:
+        if (scaler := self._latest_scaler()) is not None:
+            for each in self._open:
+                each.steps.loss_scaled(scaler, in_graph=True)
 
     def _scaler_stepped(self, scaler: Any, optimizer: Any, *_: Any, **__: Any) -> None:
         for each in self._open:
@@ -250,7 +260,7 @@ class Search:
 
     def _watch(self, model: nn.Module, name: str, trained: Ids) -> Watched | None:
         try:
-            watched = self.records.add(model, name, trained)
+            watched = self.records.add(model, name, trained, bool(self._is_new and not trained))
         except Exception as error:
             if (message := f"cannot watch {type_name(unwrap(model))}. {cause(error)}") not in (
                 self._refused

@@ -4,12 +4,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from pyhookext.monitor.audit import Audit
+from pyhookext.monitor.guard import IncidentError, Policy
 from pyhookext.monitor.monitor import Monitor
-from pyhookext.monitor.optimizer_hooks import follow_optimizer, follow_scaler
-from pyhookext.monitor.stepper import NonFiniteError
+from pyhookext.monitor.optimizer_hooks import SKIP, Objection, follow_optimizer, follow_scaler
+from pyhookext.runner.messages import say
 from pyhookext.runner.models import Ids
 from pyhookext.torch_internals.training import running_steps
 
@@ -20,13 +21,14 @@ class Steps:
     Until it has an optimizer, each call of the model is a step.
     """
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, policy: Policy) -> None:
         self._monitor, self._stepper, self._recorder = monitor, monitor._stepper, monitor._recorder
-        self.is_trained = False
+        self.is_trained, self._policy = False, policy
         # With the model's parameters that each one holds.
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, Ids] = weakref.WeakKeyDictionary()
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._scale, self._scaler_has_stepped = _Scale(), False
+        self._scale = _Scale()
+        self._scaler_has_stepped = self._scales_in_graph = False
         self._undo: list[Callable[[], None]] = []
         # The optimizers that have had their turn in this step, and the one whose turn it is.
         self._done: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -46,18 +48,22 @@ class Steps:
         if optimizer not in self._optimizers:
             self._undo.append(follow_optimizer(optimizer, self))
         self._optimizers[optimizer] = parameters
+        if isinstance(optimizer, LBFGS) and SKIP in self._policy:
+            say(
+                "cannot skip a step of LBFGS, which moves the weights as it goes. It warns instead."
+            )
+            self._policy = without_skipping(self._policy)
+        if self._stepper.guard:
+            self._stepper.guard.policy = self._policy
         if not self.is_trained:
-            self.is_trained = True
-            self._expect_updates()
+            self.is_trained, monitor = True, self._monitor
+            self._stepper.expect_updates(
+                Audit(self._recorder, monitor._reader, monitor._parameters)
+            )
 
-    def _expect_updates(self) -> None:
-        """What `watch` sets up when it is given an optimizer."""
-        self._stepper._automatic = True
-        self._stepper.audit = Audit(
-            self._recorder, self._monitor._reader, self._monitor._parameters
-        )
-
-    def loss_scaled(self, scaler: Any) -> None:
+    def loss_scaled(self, scaler: Any, in_graph: bool) -> None:
+        """A graph goes on scaling each loss, and never tells again."""
+        self._scales_in_graph = in_graph
         self._scale.scaler, self._scale.applies = scaler, True
         self._recorder.scaler = self._scale
         if scaler not in self._scalers:
@@ -86,7 +92,7 @@ class Steps:
             self._called.clear()
             try:
                 self._stepper.step()
-            except NonFiniteError as error:
+            except IncidentError as error:
                 return error
         return None
 
@@ -95,7 +101,7 @@ class Steps:
             self._undo.pop()()
         self._running = None
 
-    def before_update(self, optimizer: Optimizer, first: bool) -> Exception | None:
+    def before_update(self, optimizer: Optimizer, first: bool) -> Objection:
         running = self._running
         if running is not None and running is not optimizer and running_steps(running):
             self._inner_steps += first  # One optimizer is stepping another, as Lookahead does.
@@ -103,7 +109,10 @@ class Steps:
         if first and optimizer in self._done:
             self.end()
         self._running, self._inner_steps = optimizer, 0
-        return self._stepper.before_update(optimizer, first and not self._done)
+        if self._done:
+            # The guard has judged all of the model's gradients in the first optimizer's turn.
+            return None if self._applied else SKIP
+        return self._stepper.before_update(optimizer, first)
 
     def after_update(self, applied: bool) -> None:
         if self._inner_steps:
@@ -116,14 +125,18 @@ class Steps:
             if all(each & updated for each in self._optimizers.values()):
                 self.end()
 
-    def after_scaling(self) -> Exception | None:
+    def after_scaling(self) -> Objection:
         error = None
         # A GAN's scaler is also updated after the other model's turn.
         if self._scaler_has_stepped:
             self.end()
             error = self._stepper.after_scaling()
-        self._scale.applies = self._scaler_has_stepped = False
+        self._scale.applies = self._scaler_has_stepped = self._scales_in_graph
         return error
+
+
+def without_skipping(policy: Policy) -> Policy:
+    return Policy(*("warn" if each == SKIP else each for each in policy))
 
 
 class _Scale:

@@ -1,20 +1,16 @@
 """What a run ends with: its incidents and findings on standard error, and the page."""
 
-import shlex
 import sys
-import textwrap
 import time
 from pathlib import Path
 
 from pyhookext.log.folder import Writer, writers_in
 from pyhookext.reports.opening import open_run
 from pyhookext.reports.report import Report
+from pyhookext.reports.summary import summary
 from pyhookext.runner.messages import cause, say, shielded
-from pyhookext.runner.watched import Watched
-from pyhookext.text import counted, printable
+from pyhookext.runner.watched import PAGE, Watched
 
-_PAGE = "report.html"
-_MOST_INCIDENTS = 3
 # How long the other ranks get to close their logs. A launcher kills a process 30 s after SIGTERM.
 _PATIENCE_SECONDS = 10.0
 # With fewer recorded steps, most findings have nothing to go by.
@@ -40,8 +36,8 @@ def _tell_of(watched: Watched, deadline: float) -> None:
         say(f"cannot read the log, and goes by the latest steps. {cause(error)}")
         report = watched.monitor.report()
     _print(watched, report)
-    report.save(folder / _PAGE)
-    say(f"the page is {folder / _PAGE}. For the table: pyhookext show {shlex.quote(str(folder))}")
+    report.save(folder / PAGE)
+    say(f"the page is {folder / PAGE}")
 
 
 def _speaks_for_the_ranks(folder: Path, writer: Writer, deadline: float) -> bool:
@@ -64,18 +60,10 @@ def _speaks_for_the_ranks(folder: Path, writer: Writer, deadline: float) -> bool
 
 
 def _print(watched: Watched, report: Report) -> None:
-    run, incidents, findings = report._record.run, getattr(report, "incidents", ()), report.findings
-    steps = counted(run.steps, "step" if watched.steps.is_trained else "call")
-    lines = [str(each) for each in incidents[:_MOST_INCIDENTS]]
-    if more := len(incidents[_MOST_INCIDENTS:]):
-        lines.append(f"... and {counted(more, 'later incident')}, on the page.")
-    for each in findings:
-        text = printable(f"{each.severity}: {each}")
-        lines.append(textwrap.fill(text, 98, subsequent_indent="  ", break_long_words=False))
+    run = report._totals.run
+    lines = ["", summary(report, watched.name, table=False)]
+    if not watched.steps.is_trained:
+        lines.append("  No optimizer has trained it, so each call is a step.")
     if 1 < run.steps < run.every * _FEW_STEPS and run.every > 1:
-        lines.append(f"One step in {run.every} was recorded. For a run so short, pass --every 1.")
-    say(
-        f"{watched.name}, {steps}: {counted(len(incidents), 'incident')}, "
-        f"{counted(len(findings), 'finding')}.",
-        *(textwrap.indent(each, "  ") for each in lines),
-    )
+        lines.append("  Few steps were recorded. For a run so short, pass --every 1.")
+    say(f"the report on {watched.name}", *lines, "")

@@ -1,5 +1,6 @@
 """One model of the script, and its monitor."""
 
+import contextlib
 import threading
 import weakref
 from pathlib import Path
@@ -9,17 +10,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pyhookext.hooks.selection import Layers, select
-from pyhookext.monitor.block_outputs import _repeated_blocks
+from pyhookext.monitor.block_outputs import repeated_blocks
+from pyhookext.monitor.guard import Policy
+from pyhookext.monitor.model_sink import ModelSink
 from pyhookext.monitor.watch import watch
 from pyhookext.runner.messages import cause, say, shielded
 from pyhookext.runner.models import Ids, helpers_in
 from pyhookext.runner.options import Options
-from pyhookext.runner.steps import Steps
+from pyhookext.runner.steps import Steps, without_skipping
 from pyhookext.wrappers import named_layers, unwrap
 
+PAGE = "report.html"
 # The findings need a history, should the log fail. The log itself needs none.
 _HISTORY = 100
-_ENTRIES_OF_SINKS = ("record", "record_recomputed", "begin_pass")
+_ENTRIES_OF_SINKS = ("record", "record_arguments", "record_recomputed", "begin_pass")
 _ENTRIES_OF_STEPS = ("before_call", "before_update", "after_update", "after_scaling", "end")
 
 
@@ -32,27 +36,36 @@ class Watched:
         self.name, self.model, self.closed = name, weakref.ref(unwrap(model)), False
         self._closing = threading.Lock()
         chosen: dict[str, Any] = {"at": options.at} if options.at else {}
+        policy = Policy(options.on_nonfinite, options.on_spike)
+        # Until there is an optimizer, there is no update to skip.
+        at_first: Any = without_skipping(policy)
         self.monitor = watch(
             model,
             _layers(model, name, trained, options.layers),
             every=options.every,
             history=_HISTORY,
             log=folder,
-            on_nonfinite=options.on_nonfinite,
+            on_nonfinite=at_first.nonfinite,
+            on_spike=at_first.spike,
+            explain=options.explain,
             **chosen,
         )
         self._stepper = self.monitor._stepper
-        self.log, self.steps = self._stepper.log, Steps(self.monitor)
-        self._attachments = self.monitor._attachment, *self.monitor._of_model
+        self.log, self.steps = self._stepper.log, Steps(self.monitor, policy)
+        if self.log:
+            self.log.to_resume = "pass --first-step" if trained else ""
         self._shield(self.steps, _ENTRIES_OF_STEPS)
-        for each in self._attachments:
-            self._shield(each.sink, _ENTRIES_OF_SINKS)
-            if hasattr(each.sink, "backward_end"):
-                self._shield(each.sink.backward_end, ["callback"])
+        sinks = [each.sink for each in (self.monitor._attachment, *self.monitor._of_model)]
+        if (guard := self._stepper.guard) and guard.calls:
+            sinks.append(guard.calls._sink)
+        for each in sinks:
+            self._shield(each, _ENTRIES_OF_SINKS)
+            if isinstance(each, ModelSink):
+                self._shield(each.backward_end, ["callback"])
 
     @property
     def in_replay(self) -> bool:
-        return self._attachments[0].suspended
+        return self.monitor._attachment.suspended
 
     def resume_with(self, optimizer: Optimizer, first_step: int | None) -> None:
         """Count on from the steps that a loaded optimizer has taken."""
@@ -61,6 +74,17 @@ class Watched:
             first_step = int(next((each for each in counts if each is not None), 0))
         if first_step:
             self._stepper.resume_at(first_step)
+
+    def move(self, folder: Path) -> None:
+        """Takes the log along, and what lies beside it."""
+        assert self.log
+        before = self.log.folder
+        self.log.move(folder)
+        if self._stepper.guard:
+            self._stepper.guard.incidents.folder = folder
+        for name in (PAGE, "incidents"):
+            with contextlib.suppress(OSError):
+                (before / name).rename(folder / name)
 
     def close(self) -> None:
         if self._closing.acquire(blocking=False):
@@ -85,7 +109,7 @@ def _layers(model: nn.Module, name: str, trained: Ids, words: list[str] | None) 
     if not trained or not (helpers := tuple(f"{x}." for x in helpers_in(model, trained))):
         return None
     layers = select(named, None)
-    every = [*layers, *_repeated_blocks(named, layers)]
+    every = [*layers, *repeated_blocks(named, layers)]
     return [each for each in every if not f"{each}.".startswith(helpers)]
 
 

@@ -43,13 +43,27 @@ class ModuleCalls:
 never_compile_alone(ModuleCalls.__get__)
 
 
-def after_method(owner: type, name: str, callback: Callable[..., None]) -> None:
+def after_method(
+    owner: type,
+    name: str,
+    callback: Callable[..., None],
+    when_traced: Callable[[], None] | None = None,
+) -> None:
     """Call back with the method's arguments, each time that it returns in eager code."""
     method = getattr(owner, name)
+    never_compile_alone(callback)
+
+    def note_trace() -> None:
+        if when_traced:
+            when_traced()
+
+    # As `assume_constant_result` does, which imports the compiler. It runs while it is traced.
+    note_trace._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
+            note_trace()
             return method(*args, **kwargs)
         try:
             result = method(*args, **kwargs)
@@ -69,6 +83,8 @@ def around_compilation(start: Callable[[Any], None], end: Callable[[Any], None])
         "torch._dynamo" in sys.modules
         and start not in torch._dynamo.callback_handler.start_callbacks
     ):
+        never_compile_alone(start)
+        never_compile_alone(end)
         torch._dynamo.on_compile_start(start)
         torch._dynamo.on_compile_end(end)
 
