@@ -57,7 +57,7 @@ class CallbackBase:
         if self._monitor is None:
             raise NotStartedError(
                 "Expected training to have started in this process, but it has not. Read the "
-                "monitor later, or pass save_to= where the trainer spawns processes of its own."
+                "monitor later, or pass log= or save_to= where the trainer spawns its processes."
             )
         return self._monitor
 

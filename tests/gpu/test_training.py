@@ -7,6 +7,7 @@ from torch import nn
 
 import pyhookext as hx
 from pyhookext.monitor import ranks
+from tests.log.making import assert_same
 from tests.reference import assert_stats
 from tests.support import mlp
 
@@ -77,3 +78,16 @@ def test_records_travel_over_nccl(tmp_path, monkeypatch):
         assert ranks._exchange([b"a record"]) == [b"a record"]
     finally:
         dist.destroy_process_group()
+
+
+def test_a_log_holds_what_the_monitor_does(tmp_path):
+    model = mlp().cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with hx.watch(model, optimizer=optimizer, log=tmp_path, channel_dim=-1) as mon:
+        for step in range(20):
+            optimizer.zero_grad()
+            model(torch.randn(32, 8, device="cuda")).square().mean().backward()
+            optimizer.step()
+            if step == 7:
+                mon.state_dict()
+    assert_same(hx.open_run(tmp_path), mon.report())

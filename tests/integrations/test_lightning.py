@@ -106,6 +106,22 @@ def test_resuming_from_a_checkpoint_and_fitting_again(tmp_path):
     assert_stats(callback.monitor["fc"], *before.outputs, *after.outputs)
 
 
+def test_a_resumed_run_goes_on_in_its_log(tmp_path):
+    before, after = Regression(), Regression()
+    options = {"log": tmp_path / "log", "on_spike": "warn", "explain": True}
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    first = [WatchCallback(**options), saver]
+    trainer(None, callbacks=first, enable_checkpointing=True, max_epochs=2).fit(
+        before, batches(), batches(1)
+    )
+    trainer(WatchCallback(**options), max_epochs=3).fit(
+        after, batches(), batches(1), ckpt_path=tmp_path / "epoch=0.ckpt", weights_only=True
+    )
+    run = hx.open_run(tmp_path / "log")
+    assert run.history("fc")["step"].tolist() == list(range(12))
+    assert_stats(run["fc"], *before.outputs[:4], *after.outputs)
+
+
 def test_a_scalers_gradients_are_unscaled_and_its_skipped_steps_counted():
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40, backoff_factor=2.0**-30)
     module, callback = Regression(), WatchCallback(on_nonfinite="raise")

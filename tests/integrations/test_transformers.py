@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+import pyhookext as hx
 from pyhookext.integrations.transformers import WatchCallback
 from tests.reference import assert_stats
 from tests.support import hook_count
@@ -74,19 +75,21 @@ def test_a_run_that_raises_leaves_its_report_and_no_hooks(tmp_path, error):
 @pytest.fixture
 def earlier(tmp_path):
     model = Regression()
-    trainer(model, WatchCallback(), tmp_path).train()
+    trainer(model, WatchCallback(log=tmp_path / "log"), tmp_path).train()
     return model
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
 def test_resuming(tmp_path, earlier, elsewhere):
-    model, callback, checkpoint = Regression(), WatchCallback(), str(tmp_path / "checkpoint-2")
+    model, checkpoint = Regression(), str(tmp_path / "checkpoint-2")
+    callback = WatchCallback(log=tmp_path / "log", on_spike="warn", explain=True)
     options = {"restore_callback_states_from_checkpoint": True}
     if elsewhere:
         checkpoint = options["resume_from_checkpoint"] = shutil.move(checkpoint, f"{tmp_path}/kept")
     trainer(model, callback, tmp_path, **options).train(checkpoint)
-    assert steps(callback) == [0, 1, 2, 3]
-    assert_stats(callback.monitor["fc"], *earlier.outputs[:2], *model.outputs)
+    for source in (callback.monitor, hx.open_run(tmp_path / "log")):
+        assert source.history("fc")["step"].tolist() == [0, 1, 2, 3]
+        assert_stats(source["fc"], *earlier.outputs[:2], *model.outputs)
 
 
 def test_resuming_from_a_damaged_or_missing_state(tmp_path, earlier):

@@ -91,7 +91,7 @@ def one_of_two_ranks(folder, rank):
 
 
 def fork_and_raise(folder):
-    model, optimizer, _ = start(folder)
+    model, optimizer, _ = start(folder, on_nonfinite="raise")
     outputs = train(model, optimizer, range(5))
     loader = torch.utils.data.DataLoader(range(5, STEPS), batch_size=None, num_workers=1)
     outputs |= train(model, optimizer, loader)
@@ -101,8 +101,8 @@ def fork_and_raise(folder):
             end()
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
     torch.save(outputs, folder / "expected")
-    model(batch(STEPS) * torch.nan)
-    raise RuntimeError("the end")
+    model(batch(STEPS) * torch.nan).sum().backward()
+    optimizer.step()
 
 
 if __name__ == "__main__":

@@ -70,10 +70,12 @@ def test_sigterm_while_the_log_takes_a_step(tmp_path, launch):
 def test_an_exception_loses_nothing_and_forks_write_nothing(tmp_path):
     done = python("-m", "tests.log.processes", tmp_path, status=1)
     assert done.stdout.split() == ["0", "-15"]
-    assert done.stderr.endswith("RuntimeError: the end\n")
+    assert "on_nonfinite='skip'" in done.stderr
+    assert done.stderr.count("Traceback") == 1
     run, outputs = hx.open_run(tmp_path / "run"), torch.load(tmp_path / "expected")
     means = [each.mean().item() for each in outputs.values()]
-    assert run.history("fc1")["mean"].tolist() == pytest.approx(means, abs=1e-6)
+    assert run.history("fc1")["mean"][: len(means)].tolist() == pytest.approx(means, abs=1e-6)
+    assert [each.step for each in run.incidents] == [processes.STEPS]
     assert run.first_nonfinite() == hx.NonFinite(processes.STEPS, "fc1", "output")
 
 

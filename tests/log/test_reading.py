@@ -158,6 +158,21 @@ def test_a_long_run_is_thinned_to_real_steps_that_keep_what_stands_out(tmp_path,
     assert run.first_nonfinite().step == 2001
 
 
+def test_the_findings_of_a_thinned_run_are_those_of_the_whole(tmp_path, monkeypatch):
+    model = torch.nn.ModuleDict({name: torch.nn.Identity() for name in ("a", "rare", "stops")})
+    with hx.watch(model, at="output", log=tmp_path, history=0) as mon:
+        for step in range(3099):
+            runs = {"a": True, "rare": step % 25 == 0, "stops": step < 2000}
+            for name in filter(runs.get, model):
+                model[name](torch.randn(64) * (50 if (name, step) == ("a", 1234) else 1))
+            mon.step()
+    whole = hx.open_run(tmp_path).findings
+    monkeypatch.setattr(reading, "MOST_ROWS", 900)
+    for findings in (whole, hx.open_run(tmp_path).findings):
+        assert {(x.kind, x.name) for x in findings} == {("spike", "a"), ("stopped_firing", "stops")}
+        assert [x.step for x in findings if x.kind == "spike"] == [1234]
+
+
 def test_to_pandas(tmp_path, size, monkeypatch):
     outputs, _ = three_segments(tmp_path)
     run = hx.open_run(tmp_path)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 import time
+import warnings
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ import torch
 import pyhookext as hx
 from pyhookext.log import liveness
 from pyhookext.monitor import step_log
-from pyhookext.record.record import RunEvent
 from tests.log.making import assert_holds, assert_same, batch, logged, make_model, train, wait_for
 
 ALL_ATS = ("input", "output", "grad_output", "param", "param_grad", "param_update")
@@ -109,13 +109,30 @@ def test_resuming_in_the_middle_of_a_window(tmp_path):
     assert_holds(hx.open_run(tmp_path), outputs, histogram=False)
 
 
+def test_resuming_with_another_number_of_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    by_rank = []
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        by_rank.append(logged(tmp_path, 6, seed=rank))
+    monkeypatch.delenv("WORLD_SIZE")
+    outputs = {step: torch.cat([each[step] for each in by_rank]) for step in range(4)}
+    model, optimizer = make_model()
+    with hx.watch(model, optimizer=optimizer, log=tmp_path) as mon:
+        mon.load_state_dict({**mon.state_dict(), "step": 4})
+        outputs |= train(model, optimizer, range(4, 8), seed=2)
+    assert_holds(hx.open_run(tmp_path), outputs, histogram=False)
+
+
 def test_a_start_that_takes_no_step_replaces_nothing(tmp_path):
     outputs = logged(tmp_path, 3)
     logged(tmp_path, 0)
     assert_holds(hx.open_run(tmp_path), outputs)
 
 
-def test_steps_and_events_reach_the_disk_while_the_run_does_something_else(tmp_path, monkeypatch):
+def test_steps_and_incidents_reach_the_disk_while_the_run_does_something_else(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(step_log, "FIRST_INTERVAL", 0.02)
     monkeypatch.setattr(step_log, "INTERVAL", 0.02)
     folder, (model, optimizer) = tmp_path / "run", make_model()
@@ -125,15 +142,21 @@ def test_steps_and_events_reach_the_disk_while_the_run_does_something_else(tmp_p
         seen = tmp_path / str(time.monotonic_ns())
         seen.mkdir()
         copies = [shutil.copy(each, seen) for each in folder.glob("*.safetensors")]
-        return hx.open_run(seen)._record if copies else None
+        return hx.open_run(seen) if copies else None
 
-    with hx.watch(model, optimizer=optimizer, log=folder, every=50) as mon:
+    with hx.watch(model, optimizer=optimizer, log=folder, every=50, on_nonfinite="skip") as mon:
         train(model, optimizer, range(3))
-        assert wait_for(on_disk).history.keys.unique().tolist() == [0]
-        mon._recorder.events.append(event := RunEvent(3, "note", {"text": "between steps"}))
-        wait_for(lambda: event in on_disk().events)
-        train(model, optimizer, range(3, 60))
-    assert hx.open_run(folder)._record.events.count(event) == 1
+        assert wait_for(on_disk).history("fc1")["step"].tolist() == [0]
+        with warnings.catch_warnings(), model.act.register_forward_hook(lambda *x: x[2] / 0):
+            warnings.simplefilter("ignore", hx.Notice)
+            train(model, optimizer, [3])
+        assert wait_for(lambda: on_disk().incidents)[0].step == 3
+        train(model, optimizer, range(4, 60))
+        state = mon.state_dict()
+    with hx.watch(model, optimizer=optimizer, log=folder) as resumed:
+        resumed.load_state_dict(state)
+        train(model, optimizer, [60])
+    assert hx.open_run(folder).incidents == mon.incidents
 
 
 def test_a_folder_that_holds_something_else_is_refused(tmp_path):
