@@ -14,6 +14,7 @@ SUITES = (
     "watch",
     "training",
     "reports",
+    "runs",
     "capture",
     "channels",
     "store",
