@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pyhookext.record.record import Record
+from pyhookext.record.record import BLOCK_OUTPUT, Record
 
 # Up to this many sites at one `at` read best one by one, in the model's order.
 MOST_UNFOLDED = 40
@@ -38,7 +38,7 @@ class _Module:
 
 
 def roles(record: Record, places: Iterable[int]) -> list[Role]:
-    """In the order of their first sites. A site that is not repeated has a role of its own."""
+    """Blocks first, and in the model's order. A site that is not repeated has a role of its own."""
     chosen, root = record.chosen, _Module()
     for name, layer_type in chosen.kinds.items():
         _add(root, name).layer_type = layer_type
@@ -54,10 +54,19 @@ def roles(record: Record, places: Iterable[int]) -> list[Role]:
         members.setdefault((pattern + name[len(owner) :], at, layer_type), []).append(
             (numbers, place)
         )
-    return [
+    found = [
         Role(*key, [place for _, place in each], [numbers for numbers, _ in each])
         for key, each in ((key, sorted(each)) for key, each in members.items())
     ]
+    return sorted(found, key=lambda each: _block_order(record, each))
+
+
+def _block_order(record: Record, role: Role) -> int:
+    """A record has its blocks by name, which puts a decoder before its encoder."""
+    if role.at != BLOCK_OUTPUT:
+        return len(record.chosen.kinds)
+    inside = f"{record.sites[role.places[0]].name}."
+    return next((n for n, name in enumerate(record.chosen.kinds) if name.startswith(inside)), 0)
 
 
 def _owner(record: Record, place: int) -> str:

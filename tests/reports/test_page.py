@@ -176,7 +176,7 @@ def test_a_spike_in_a_deep_model_jumps_out(show, spiked):
     report, losses = spiked
     page = show(report)
     roles = ["layers.*", "layers.*.norm", "layers.*.up", "layers.*.down"]
-    assert page.texts("#heat .name") == [*roles, "head"]
+    assert page.texts("#heat .name") == ["layers.*", "norm", "up", "down", "head"]
     assert page.texts("#depths .name") == roles
     assert page.texts("#detail h2") == ["layers.17.down"]
 

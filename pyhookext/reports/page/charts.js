@@ -123,7 +123,7 @@ function plot({ height, lines, bands = [], faults = [], log = false, leastRatio,
     lines.map(({ values, kind = "" }) => path(`line ${kind}`, points(values), "h0")),
     strip.some(Boolean) ? svg("path", { class: "fault", d: strip.join("") }) : null,
   );
-  const ends = scale.high > scale.low ? [scale.high, scale.low] : ["", scale.low, ""];
+  const ends = scale.high > scale.low ? [scale.high, scale.low] : ["", all.some((values) => values.includes(0)) ? 0 : scale.low, ""];
   const labels = html("div", { class: "scale" }, ends.map((end) => html("span", {}, end === "" ? "" : real(end))));
   const node = html("div", { class: "plot", style: `height:${height}px` }, picture, labels);
   return Object.assign(withTip(node, (x) => describe(Math.floor(x * columns))), { scale });

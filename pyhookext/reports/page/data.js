@@ -54,7 +54,7 @@ const roles = report.roles.map(([pattern, at, type, places, numbers]) => {
     role, at, tab: blocks ? "output" : at, type: role.type, depth: numbers[i].join("."),
   }));
   return role;
-}).sort((a, b) => b.blocks - a.blocks);
+});
 const sites = [...roles.filter((role) => role.blocks).flatMap((role) => role.sites), ...byPlace.filter((site) => site.role && !site.role.blocks)];
 const siteAt = (place) => (byPlace[place]?.role ? byPlace[place] : null);
 for (const finding of report.findings) {

@@ -1,9 +1,9 @@
 // The loss, the learning rate and a heat map of the sites, over one axis of steps.
 
 const MAP_HEIGHT = 480;
-const MOST_BANDS = 40;
-// The share of a band's cells up to which its first non-finite one gets a ring.
-const MOST_RINGED = 0.01;
+const [MOST_BANDS, MOST_LABELLED] = [100, 40];
+// More non-finite cells than this in a band show without a ring.
+const MOST_RINGED = 3;
 // Colours are full at this many times a site's level, and a cell gets a ring from the second.
 const [FULL_RATIO, STRIKING_RATIO] = [30, 10];
 const RECENT_COLUMNS = 7;
@@ -148,6 +148,18 @@ function strikingCells(members, lines, values, scale) {
   return cells;
 }
 
+function siteLabel(site) {
+  const type = /^[\d.]*$/.test(site.label) ? html("small", {}, site.type) : null;
+  return html("div", { class: "site", title: site.label }, html("span", { class: "name" }, nameOf(site)), type);
+}
+
+// The blocks' name goes on the second line, or the cut would make an encoder look like a decoder.
+function roleLabel(group) {
+  const [, blocks, label = group.label] = group.label.match(/^([^*]+\*)\.(.+)$/) ?? [];
+  const remark = html("small", {}, blocks ? `${blocks} \u00b7 ` : "", groupType(group));
+  return html("div", { class: "role", title: group.label }, html("span", { class: "name" }, nameOf({ label })), remark);
+}
+
 function heatLane({ group, sites: members }, height, values, scale) {
   const lines = Math.min(members.length, Math.floor(height));
   const cells = strikingCells(members, lines, values, scale);
@@ -188,17 +200,14 @@ function heatLane({ group, sites: members }, height, values, scale) {
     const finite = cells.slice(from, to).filter((cell) => !cell.fault && cell.value > 0);
     const peak = scale.ratios ? finite.reduce((a, b) => (a && a.weight >= b.weight ? a : b), null) : null;
     const striking = peak?.weight >= Math.log(STRIKING_RATIO);
-    const source = group ?? members[row];
-    const type = group || /^[\d.]*$/.test(source.label) ? html("small", {}, group ? groupType(group) : source.type) : null;
-    labels.push(html("div", { class: group ? "role" : "site", style, title: source.label }, html("span", { class: "name" }, nameOf(source)), type));
+    labels.push(filled(group ? roleLabel(group) : siteLabel(members[row]), { style }, []));
     peaks.push(html("div", { style }, peak?.weight >= Math.log(2)
       ? html("button", { class: striking ? "striking" : null, title: describe(peak), onclick: () => choose(peak.site) }, times(peak.value))
       : null));
-    // Thin rows need a ring, unless the faults are plain to see.
     const faults = cells.slice(from, to).filter((cell) => cell.fault);
     if (group || stride > 1) {
       if (striking) body.append(ring(peak, "warning"));
-      if (faults.length && faults.length < MOST_RINGED * (to - from)) body.append(ring(faults.reduce((a, b) => (b.column < a.column ? b : a)), "error"));
+      if (faults.length <= MOST_RINGED) body.append(...faults.map((cell) => ring(cell, "error")));
     }
   }
   return { node: lane(labels, body, peaks), cells };
@@ -219,7 +228,7 @@ function drawHeatMap() {
   const pitch = Math.min(view.deep ? 15 : 22, (view.deep ? MAP_HEIGHT : 1.25 * MAP_HEIGHT) / shown.length);
   const loose = bands.filter((band) => !band.group).flatMap((band) => band.sites).length;
   const heightOf = ({ group, sites: { length } }) =>
-    Math.round(group ? Math.max(length * pitch, 30) : Math.max(length * pitch, loose <= MOST_BANDS ? 15 * length : 15));
+    Math.round(group ? Math.max(length * pitch, 30) : Math.max(length * pitch, loose <= MOST_LABELLED ? 15 * length : 15));
   const lanes = bands.map((band) => heatLane(band, heightOf(band), values, scale));
   refill("heat", lanes.map((each) => each.node), lane(null, stepAxis(innerWidth < 700 ? 3 : 8)));
 
