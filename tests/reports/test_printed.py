@@ -1,6 +1,9 @@
 """What `print(report)` and `report.table()` say."""
 
+import json
+import math
 import re
+import textwrap
 
 import pytest
 import torch
@@ -66,7 +69,7 @@ def test_layers_that_are_only_numbered_keep_their_rows():
     assert names == [*layers, "rest.* (50)"]
 
 
-def test_the_first_incidents_are_whole_and_the_rest_counted(spiked, tmp_path):
+def test_the_first_incidents_are_whole_and_the_rest_counted(spiked):
     report = with_incidents(spiked[0], range(10, 30), summary="\x1b[2J")
     text = str(report)
     assert text.startswith('Incidents\n  \\x1b[2J in step 10.\n    File "model.py", line 7\n')
@@ -74,7 +77,19 @@ def test_the_first_incidents_are_whole_and_the_rest_counted(spiked, tmp_path):
     assert "And 17 more, in steps 13, 14, 15, 16, 17, ..., 29." in text
     assert report.table().count("model.py") == 20
 
+
+def test_a_real_incident_comes_first_and_survives_the_json(tmp_path):
+    def gain(step):
+        return math.nan if step == 2 else 1
+
+    with pytest.warns(hx.Notice, match="not applied"):
+        report, _ = deep_run(gain, steps=4, on_nonfinite="skip", explain=True)
+    (incident,), text = report.incidents, str(report)
+    assert (incident.step, incident.name) == (2, "layers.17")
+    assert text.startswith(f"Incidents\n{textwrap.indent(str(incident), '  ')}\n\nFindings")
+
     report.save(tmp_path / "run.json")
+    assert json.loads((tmp_path / "run.json").read_text())["incidents"][0]["line"] == incident.line
     opened = hx.open_run(tmp_path / "run.json")
     assert (opened.incidents, str(opened)) == (report.incidents, text)
 

@@ -178,7 +178,7 @@ function heatLane({ group, sites: members }, height, values, scale) {
   };
   canvas.onclick = (event) => choose(under(...placeIn(canvas, event)).site);
   const caret = html("div", { class: "caret" });
-  const body = html("div", { class: "heat", style: `height:${height}px` }, withTip(canvas, (x, y) => describe(under(x, y))), caret, incidentMarks());
+  const body = html("div", { class: "heat", style: `height:${height}px` }, withTip(canvas, (x, y) => describe(under(x, y))), caret);
   caret.follow = () => {
     caret.hidden = !members.includes(view.chosen);
     caret.style.top = `${(100 * (members.indexOf(view.chosen) + 0.5)) / members.length}%`;
