@@ -1,15 +1,16 @@
 """Tells a spike from a run's ordinary noise. docs/incidents.md gives the thresholds' reasons."""
 
+import itertools
 import math
 import statistics
 from collections import deque
 
 _WARM_UP, _WINDOW = 10, 100
-_OVER_THE_MEDIAN, _OVER_THE_LARGEST, _DEVIATIONS = 8.0, 2.0, 7.0
+_OVER_THE_MEDIAN, _OVER_THE_LARGEST, _DEVIATIONS = 10.0, 3.0, 8.0
 # So many spikes within so many steps are the run's new level.
 _LASTING, _LASTING_WITHIN = 5, 20
-# From a median absolute deviation to a normal distribution's standard deviation.
-_MAD_TO_DEVIATION = 1.4826
+# From the median difference between two normal values to their standard deviation.
+_CHANGE_TO_DEVIATION = 1.048
 
 
 class Level:
@@ -38,6 +39,8 @@ class Level:
             return None
         logs = [math.log(each) for each in self._recent]
         middle = statistics.median(logs)
-        deviation = _MAD_TO_DEVIATION * statistics.median(abs(each - middle) for each in logs)
+        # From step to step, so that a falling level does not pass for noise.
+        changes = (abs(b - a) for a, b in itertools.pairwise(logs))
+        deviation = _CHANGE_TO_DEVIATION * statistics.median(changes)
         least = max(math.log(_OVER_THE_MEDIAN), _DEVIATIONS * deviation)
         return math.exp(middle) if math.log(value) - middle > least else None

@@ -21,7 +21,7 @@ from pyhookext.record.record import MODEL_INPUT, MODEL_OUTPUT, Record
 from pyhookext.statistics.figures import figure
 from pyhookext.statistics.stats import stats
 
-# A gradient can grow as the square of an input, so this much can be behind a spike of 8 times.
+# A gradient can grow as the square of an input, so this much can be behind the smallest spike.
 _STANDS_OUT = 2.5
 _RECENT_STEPS = 20
 # A sample that is this much smaller than the largest does not carry the spike.
