@@ -12,8 +12,9 @@ from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.reader import Reader
 from pyhookext.monitor.recorder import Recorder
 from pyhookext.monitor.transfers import Transfers
+from pyhookext.record.merge import merge
 from pyhookext.record.record import Record, SiteInfo
-from pyhookext.record.rows import SiteRows, integers
+from pyhookext.record.rows import SiteRows
 from pyhookext.reports.findings import spikes
 
 # A shorter history cannot hold a spike together with the steps on both sides of it.
@@ -48,26 +49,27 @@ class PastSpikes:
             return
         self._unread = min(_OVERLAP, length // 2 + spikes.FALLS_WITHIN // 2)
         parts = [[table.states(), *table.rings()] for table in tables]
-        sites = [[x for x in recorder.find() if x.table is table] for table in tables]
         layout = [
-            (table, len(part), [(x.buffers.index, x.info) for x in own])
-            for table, part, own in zip(tables, parts, sites, strict=True)
+            (table, len(part), [x.info for x in recorder.find() if x.table is table])
+            for table, part in zip(tables, parts, strict=True)
         ]
         tensors = [each for part in parts for each in part]
         self._transfers.send(tensors, functools.partial(self._read, layout))
 
     def _read(
-        self, layout: list[tuple[SiteTable, int, list[tuple[int, SiteInfo]]]], tensors: list[Tensor]
+        self, layout: list[tuple[SiteTable, int, list[SiteInfo]]], tensors: list[Tensor]
     ) -> None:
-        blank, peaks, rest = self._reader.blank(), [], iter(tensors)
+        blank, parts, rest = self._reader.blank(), [], iter(tensors)
         for table, count, sites in layout:
             states, *rings = (next(rest) for _ in range(count))
-            infos, start = dict(sites), 0
-            for ring in (part for page in rings for part in page.split(512)):
-                rows = range(start, start := start + len(ring))
-                record = Record.blank(blank.run, blank.chosen, (infos[row] for row in rows))
-                history = _unrolled(ring, states[integers(rows), site_state.ENTRIES], table.real)
-                peaks += spikes.peaks(replace(record, history=history))
+            start = 0
+            for ring in (each for each in rings if len(each)):
+                rows = slice(start, start := start + len(ring))
+                history = _unrolled(ring, states[rows, site_state.ENTRIES], table.real)
+                totals = moments.as_float64(states[rows, site_state.ENDED], table.real)
+                record = Record.blank(blank.run, blank.chosen, sites[rows])
+                parts.append(replace(record, totals=totals.contiguous(), history=history))
+        peaks = spikes.peaks(merge(blank, *parts))
 
         events, every = self._recorder.events, blank.run.every
         known = [each.step for each in events if each.topic == spikes.TOPIC]

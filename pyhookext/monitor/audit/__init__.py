@@ -16,6 +16,7 @@ from pyhookext.monitor.audit.eval_mode import EvalMode
 from pyhookext.monitor.audit.missing_gradients import MissingGradients
 from pyhookext.monitor.audit.ownership import Ownership
 from pyhookext.monitor.audit.samples import SampledStep
+from pyhookext.monitor.audit.stacked_experts import StackedExperts
 from pyhookext.monitor.audit.stale_gradients import StaleGradients
 from pyhookext.monitor.audit.updates import Updates
 from pyhookext.monitor.learning_rates import learning_rates
@@ -43,7 +44,7 @@ class Audit:
         carried = self._reader.carried
         conclusions = Conclusions(self._recorder, carried.events if carried else ())
         self._ownership, self._updates = Ownership(conclusions), Updates(conclusions)
-        self._missing = MissingGradients(conclusions)
+        self._missing, self._experts = MissingGradients(conclusions), StackedExperts(conclusions)
         self._stale = StaleGradients(conclusions, self._transfers)
         self._eval_mode = EvalMode(conclusions, self._parameters)
         self._steps = self._next_sample = 0
@@ -88,6 +89,7 @@ class Audit:
             or highest > _RATE_JUMP * self._highest_rate
             or more_missing
             or self._ownership.undecided
+            or self._experts.undecided
         )
         if self._steps >= self._next_sample:
             self._next_sample += min(max(1, self._steps // 2), _LONGEST_GAP)
@@ -115,6 +117,7 @@ class Audit:
         if changes := sampled.changes(tensors):
             self._ownership.judge(sampled.step, changes)
             self._updates.judge(sampled, changes)
+            self._experts.judge(sampled.step, changes)
             self._missing.judge(sampled.step, changes, self._ownership.moved_after)
 
 

@@ -11,8 +11,6 @@ from pyhookext.record.audit import Evidence
 # A layer that gets a gradient now and then, as one task's head does, must have been without for
 # this many steps, and this many times longer than ever before.
 _FEWEST_STEPS, _PAST_LONGEST = 3, 4
-# A router has collapsed if it used this share of its experts, and then uses at most that one.
-_BUSY_SHARE, _COLLAPSED_SHARE = 0.75, 0.5
 
 
 @dataclass
@@ -33,8 +31,6 @@ class MissingGradients:
         self._updated_elsewhere: set[int] = set()
         self._steps = self._most = 0
         self._next_due: int | None = None
-        # Of stacked experts that were busy once: which were used in the latest sampled step.
-        self._experts: dict[str, tuple[int, list[bool]]] = {}
 
     def notice(self, step: int, weights: list[Tensor], gradients: list[Tensor | None]) -> bool:
         """Returns whether more parameters lack a gradient than ever before."""
@@ -93,19 +89,6 @@ class MissingGradients:
         standing = self._conclusions.standing("zero_gradient")
         self._conclusions.clear("zero_gradient", [name for name in standing if name not in zero])
         self._conclusions.add("zero_gradient", zero)
-        for each in (each for each in grouped if each.experts):
-            self._judge_experts(step, each.of.name, each.experts)
-
-    def _judge_experts(self, step: int, name: str, used: list[bool]) -> None:
-        if name in self._experts:
-            since, earlier = self._experts[name]
-            share = sum(map(max, used, earlier)) / len(used)
-            if share <= _COLLAPSED_SHARE:
-                self._conclusions.add("idle_experts", {name: Evidence(since, 1 - share)})
-            else:
-                self._conclusions.clear("idle_experts", [name])
-        if name in self._experts or sum(used) >= _BUSY_SHARE * len(used):
-            self._experts[name] = step, used
 
     def _names_of(self, keys: set[int]) -> list[str]:
         return sorted(name for key in keys for name in self.names.get(key, ()))

@@ -5,10 +5,10 @@ looked at whenever a backward pass is about to add to it, and is stale if it nev
 """
 
 import functools
-from dataclasses import dataclass, field
+import weakref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from pyhookext import torch_internals
@@ -22,34 +22,61 @@ _KIND = "stale_gradients"
 _SENTINELS = 3
 
 
-@dataclass(eq=False)
 class _Probe:
-    since: int
-    gradient: Tensor
-    # For each backward pass, whether it found anything there.
-    held: list[Tensor] = field(default_factory=list)
-    # `torch.autograd.grad` calls a tensor's hooks, and adds nothing.
-    accumulated: bool = False
+    """Watches one parameter's gradient from one step to the next."""
 
-    def before(self, _: Tensor) -> None:
+    def __init__(self, name: str, weight: Tensor, gradient: Tensor, since: int) -> None:
+        self.name, self.since = name, since
+        self._weight, self._gradient = weakref.ref(weight), weakref.ref(gradient)
+        self._version = torch_internals.version(gradient)
+        # For each backward pass, whether it found anything there.
+        self._held: list[Tensor] = []
+        # `torch.autograd.grad` calls a tensor's hooks, and adds nothing.
+        self._additions = 0
+        self._cleared = False
+        self._handles: list[RemovableHandle] = [
+            weight.register_hook(self._before),  # type: ignore[no-untyped-call]
+            weight.register_post_accumulate_grad_hook(self._after),  # type: ignore[no-untyped-call]
+        ]
+
+    def finish(self) -> Tensor | None:
+        """Whether it was stale, on its device. None if the host knows that it was not."""
+        for each in self._handles:
+            each.remove()
+        if self._additions and self._held and not self._cleared and self._kept() is not None:
+            return torch.stack(self._held).all()
+        return None
+
+    def _kept(self) -> Tensor | None:
+        weight, gradient = self._weight(), self._gradient()
+        return gradient if weight is not None and weight.grad is gradient else None
+
+    def _before(self, _: Tensor) -> None:
+        # DDP may hand back the same tensor after it was set to None.
+        if (gradient := self._kept()) is None:
+            self._cleared = True
+            return
         with torch_internals.without_dispatch_modes():
-            self.held.append(self.gradient.detach().any())
+            self._held.append(torch_internals.local_tensor(gradient).detach().any())
 
-    def after(self, _: Tensor) -> None:
-        self.accumulated = True
+    def _after(self, _: Tensor) -> None:
+        self._additions += 1
+        # FSDP2 calls only this hook. The addition must then have been the one write since.
+        if not self._held and (gradient := self._kept()) is not None:
+            untouched = torch_internals.version(gradient) == self._version + 1
+            self._held.append(torch.tensor(untouched, device="cpu"))
 
 
-never_compile_alone(_Probe.before)
-never_compile_alone(_Probe.after)
+never_compile_alone(_Probe._before)
+never_compile_alone(_Probe._after)
 
 
 class StaleGradients:
     def __init__(self, conclusions: Conclusions, transfers: Transfers) -> None:
         self._conclusions, self._transfers = conclusions, transfers
-        # By the place among the optimizer's parameters: the gradient's `id` and version.
-        self._sentinels: dict[int, tuple[int, int]] = {}
-        self._probes: dict[int, _Probe] = {}
-        self._handles: list[RemovableHandle] = []
+        # By the place among the optimizer's parameters: the gradient of a step ago.
+        self._sentinels: dict[int, weakref.ref[Tensor] | None] = {}
+        self._probes: list[_Probe] = []
 
     def follow(self, gradients: list[Tensor | None]) -> None:
         """Each sentinel gets one probe until the next call."""
@@ -58,11 +85,11 @@ class StaleGradients:
         sizes = [
             (each.numel(), place)
             for place, each in enumerate(gradients)
-            if each is not None and type(each) is Tensor and each.layout is torch.strided
+            if each is not None and each.layout is torch.strided and each.numel()
         ]
         length = max(1, -(-len(sizes) // _SENTINELS))
         places = (min(sizes[start : start + length])[1] for start in range(0, len(sizes), length))
-        self._sentinels = {place: self._sentinels.get(place, (0, 0)) for place in places}
+        self._sentinels = {place: self._sentinels.get(place) for place in places}
 
     def check(
         self,
@@ -72,47 +99,26 @@ class StaleGradients:
         names: dict[int, list[str]],
     ) -> None:
         if self._probes:
-            self._read_probes(weights, gradients, names)
-        for place, (identity, version) in list(self._sentinels.items()):
+            self._read_probes()
+        for place, earlier in list(self._sentinels.items()):
             if place >= len(gradients) or (gradient := gradients[place]) is None:
                 continue
-            self._sentinels[place] = now = id(gradient), torch_internals.version(gradient)
-            weight = weights[place]
-            if now[0] == identity and now[1] > version and _takes_hooks(weight):
+            self._sentinels[place], weight = weakref.ref(gradient), weights[place]
+            if earlier and earlier() is gradient and weight.requires_grad and id(weight) in names:
                 del self._sentinels[place]
-                self._probes[place] = probe = _Probe(step, gradient)
-                self._handles += [
-                    weight.register_hook(probe.before),  # type: ignore[no-untyped-call]
-                    weight.register_post_accumulate_grad_hook(probe.after),  # type: ignore[no-untyped-call]
-                ]
+                self._probes.append(_Probe(names[id(weight)][0], weight, gradient, step))
 
     def unhook(self) -> None:
-        self._probes = {}
-        while self._handles:
-            self._handles.pop().remove()
+        while self._probes:
+            self._probes.pop().finish()
 
-    def _read_probes(
-        self, weights: list[Tensor], gradients: list[Tensor | None], names: dict[int, list[str]]
-    ) -> None:
-        kept = [
-            (names[id(weights[place])][0], probe)
-            for place, probe in self._probes.items()
-            if place < len(gradients)
-            and gradients[place] is probe.gradient
-            and id(weights[place]) in names
-            and probe.held
-            and probe.accumulated
-        ]
-        self.unhook()
-        if kept:
-            found = {name: Evidence(probe.since) for name, probe in kept}
-            verdicts = [torch.stack(probe.held).all() for _, probe in kept]
-            self._transfers.send(verdicts, functools.partial(_conclude, self._conclusions, found))
+    def _read_probes(self) -> None:
+        probes, self._probes = self._probes, []
+        verdicts = {x: verdict for x in probes if (verdict := x.finish()) is not None}
+        if verdicts:
+            self._transfers.send([*verdicts.values()], functools.partial(self._judge, [*verdicts]))
 
-
-def _conclude(conclusions: Conclusions, found: dict[str, Evidence], stale: list[Tensor]) -> None:
-    conclusions.add(_KIND, {x: found[x] for x, each in zip(found, stale, strict=True) if each})
-
-
-def _takes_hooks(weight: Tensor) -> bool:
-    return type(weight) in (nn.Parameter, Tensor) and weight.requires_grad and weight.is_leaf
+    def _judge(self, probes: list[_Probe], verdicts: list[Tensor]) -> None:
+        stale = [probe for probe, verdict in zip(probes, verdicts, strict=True) if verdict]
+        if stale and not self._conclusions.standing(_KIND):
+            self._conclusions.add(_KIND, {stale[0].name: Evidence(stale[0].since)})

@@ -15,7 +15,10 @@ _LARGE_SHARE = 0.5
 # what torch's own layers start with.
 _LEAST_SIZE = 0.5
 _LOST_SHARE = 0.8
-_LOST_SAMPLES = 7
+# In float32, a gradient that starts tiny is the likelier cause, and it may yet wake up.
+_LOST_SAMPLES, _LOST_SAMPLES_IN_FULL_PRECISION = 3, 7
+# Adam's first updates are its largest, so in 16 bits they prove nothing.
+_EARLY_SAMPLES = 7
 _STEPS_AT_ZERO = 5
 
 
@@ -29,6 +32,7 @@ class _Group:
     highest_rate: float = 0
     lost_since: int = 0
     lost_samples: int = 0
+    samples: int = 0
     has_updated: bool = False
 
 
@@ -62,7 +66,7 @@ class Updates:
                 self._add_zero_rate(group)
 
     def _add_zero_rate(self, group: _Group) -> None:
-        evidence = Evidence(group.zero_since, 1, 0)
+        evidence = Evidence(group.zero_since, 0, 0)
         self._conclusions.add("zero_rate", dict.fromkeys(group.names, evidence))
 
     def judge(self, sampled: SampledStep, changes: list[Change]) -> None:
@@ -97,8 +101,11 @@ class Updates:
         """A group that has once been updated is taken to have converged when it no longer is."""
         shares = {each.of: each.unchanged / each.pushed for each in own}
         highest, group.highest_rate = group.highest_rate, max(group.highest_rate, rate or 0)
-        group.has_updated |= statistics.median(shares.values()) < _LOST_SHARE
-        if group.has_updated:
+        in_16_bits = any(each.dtype.itemsize == 2 for each in shares)
+        group.samples += 1
+        if group.has_updated or statistics.median(shares.values()) < _LOST_SHARE:
+            group.has_updated |= not in_16_bits or group.samples > _EARLY_SAMPLES
+            group.lost_samples = 0
             self._conclusions.clear("lost_updates", (each.name for each in shares))
             return
         # During a warm-up, or at the end of a decay, the rate is meant to be too small.
@@ -107,7 +114,7 @@ class Updates:
             return
         group.lost_since = group.lost_since if group.lost_samples else step
         group.lost_samples += 1
-        if group.lost_samples >= _LOST_SAMPLES:
+        if group.lost_samples >= (_LOST_SAMPLES if in_16_bits else _LOST_SAMPLES_IN_FULL_PRECISION):
             found = {
                 each.name: Evidence(group.lost_since, share, rate, _name_of(each))
                 for each, share in shares.items()

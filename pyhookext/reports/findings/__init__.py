@@ -6,6 +6,7 @@ from pyhookext.reports.findings import (
     gaps,
     gradients,
     growth,
+    nonfinite,
     optimizer,
     precision,
     presence,
@@ -16,7 +17,7 @@ from pyhookext.reports.findings.columns import GRADIENT_ATS
 from pyhookext.reports.findings.finding import Finding
 
 _RULES = (
-    presence.nonfinite,
+    nonfinite.nonfinite,
     optimizer.audited,
     gaps.no_gradient,
     gaps.stopped_firing,

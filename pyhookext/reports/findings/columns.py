@@ -69,6 +69,14 @@ def has_fine_bins(record: Record) -> bool:
     return isinstance(record.run.binning, LogBins)
 
 
+def over_sites(record: Record, places: list[int], name: str, how: str) -> tuple[Tensor, Tensor]:
+    """The recorded steps, and in each the "sum" or the "amax" of a figure of these sites."""
+    rows = record.history.select(integers(places))
+    steps, columns = rows.keys.unique(return_inverse=True)
+    values = figure(moments.unpack(rows.values), name).nan_to_num(0)
+    return steps, values.new_zeros(len(steps)).scatter_reduce(0, columns, values, how)
+
+
 class Steps:
     """Some sites' history as matrices, with a row per site that is filled from the left."""
 

@@ -11,11 +11,9 @@ from collections.abc import Iterator
 from pyhookext.hooks.sites import Site
 from pyhookext.kernels import moments
 from pyhookext.record.record import Record
-from pyhookext.record.rows import integers
 from pyhookext.reports.findings.activity import WAKING_STEPS, starts_at_zero
-from pyhookext.reports.findings.columns import GRADIENT_ATS, Steps, in_execution_order
+from pyhookext.reports.findings.columns import GRADIENT_ATS, Steps, in_execution_order, over_sites
 from pyhookext.reports.findings.finding import Finding, found
-from pyhookext.statistics.figures import figure
 
 # Pretrained ResNet-50, DistilBERT and distilgpt2 stay between 0.005 and 10.
 _VANISHING_RATIO = 1e-5
@@ -73,21 +71,20 @@ def _without_gradient(record: Record, places: list[int], last: int | None) -> li
 def growing_in_time(record: Record) -> Iterator[Finding]:
     """Goes by the largest norm of each step, since one layer's may rise from nothing in peace."""
     places = _gradients(record)
-    rows = record.history.select(integers(places))
-    steps, columns = rows.keys.unique(return_inverse=True)
-    norms = figure(moments.unpack(rows.values), "l2")
-    largest = norms.new_zeros(len(steps)).scatter_reduce(0, columns, norms, "amax")
-    steps, largest = steps[largest > 0], largest[largest > 0]
-    series = largest.tolist()
+    steps, largest = over_sites(record, places, "l2", "amax")
+    steps, series = steps[largest > 0], largest[largest > 0].tolist()
+    # What falls back is a spike, or the rare mistake of a model that has converged.
+    latest = statistics.median_high(series[-_WINDOW // 2 :] or [0])
     for place in range(1, len(series)):
         usual = statistics.median(series[: min(place, _WINDOW)])
-        if series[place] >= _GROWTH * usual:
-            step, peak = int(steps[place]), max(series[place:])
-            site = record.sites[places[rows.sites[(norms * (rows.keys == step)).argmax()]]].site
+        if min(series[place], latest) >= _GROWTH * usual:
+            step, peak, each = int(steps[place]), max(series[place:]), Steps(record, places)
+            highest = each["l2"].nan_to_num(0).where(each.numbers == step, 0).amax(1).argmax()
             predicate = (
                 f"explodes in step {step}: the largest gradient norm, {usual:.3g} in the first "
                 f"steps, was {series[place]:.3g} here and peaked at {peak:.3g}."
             )
+            site = record.sites[places[highest]].site
             yield found("exploding_gradient", "warning", site, peak / usual, predicate, step=step)
             return
 

@@ -24,6 +24,8 @@ _RISE, _RISE_OF_LAST_THIRD, _DIP = 8, 1.3, 0.9
 # Layers that start small, or at zero, rightly grow by any factor until their values are near 1.
 _LEAST_RMS, _USUAL_RMS = 4, 0.1
 _PAST_PEERS, _PAST_ITSELF = 5, 20
+# Once its gradient has fallen this far, the loss has no use for an output that is this large.
+_NO_ERROR, _SURE_LOGITS = 1e-3, 20
 
 
 def growth(record: Record) -> Iterator[Finding]:
@@ -42,7 +44,8 @@ def growth(record: Record) -> Iterator[Finding]:
             past_itself = final >= _PAST_ITSELF * max(base, _USUAL_RMS)
             if not (past_itself or final >= _PAST_PEERS * peers[n]) or n in findings:
                 continue
-            if final <= 2 * finals[-1] and _is_fitting(record, places[-1], last, start):
+            fast = final >= 2 * float(levels[n, -1 - _LEVELS // 3]) and finals[-1] >= _SURE_LOGITS
+            if final <= 2 * finals[-1] and _is_fitting(record, places[-1], last, start, fast):
                 continue
             since = int(steps[n, start])
             beside = f", beside {peers[n]:.3g} in its peers" * (final >= _PAST_PEERS * peers[n])
@@ -96,10 +99,11 @@ def _peers(record: Record, places: list[int], levels: list[float]) -> list[float
     return [usual.get(role, overall) for role in roles]
 
 
-def _is_fitting(record: Record, final: int, last: int | None, start: int) -> bool:
+def _is_fitting(record: Record, final: int, last: int | None, start: int, fast: bool) -> bool:
     """Whether the loss wants the large output: logits that get surer, or targets that are large."""
     place = record.index.get((record.sites[final].name, "grad_output"))
     if place is None or not record.history.lengths[place]:
         return False
     (errors,), _ = _levels(record, [place], "l1", last)
-    return bool(errors[-1] <= errors[start])
+    is_content = errors[-1] < _NO_ERROR * errors[start]
+    return bool(errors[-1] <= errors[start]) and not (fast and is_content)

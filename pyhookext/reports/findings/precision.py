@@ -6,6 +6,7 @@ from pyhookext.record.record import Record
 from pyhookext.reports.findings.columns import GRADIENT_ATS, dtype_of, floats, has_fine_bins
 from pyhookext.reports.findings.finding import Finding, Severity, found
 from pyhookext.reports.findings.gradients import can_cancel
+from pyhookext.reports.findings.nonfinite import seems_scaled
 
 _FP16 = torch.finfo(torch.float16)
 # The usual recipe: e4m3 for activations and weights, e5m2 for gradients.
@@ -21,13 +22,15 @@ _NEAR_FLUSH = 32
 
 
 def overflow(record: Record) -> list[Finding]:
-    findings = []
+    findings, scaled = [], seems_scaled(record)
     uses_fp16 = any(each.dtype == "float16" for each in record.sites)
     severity: Severity = "warning" if uses_fp16 else "note"
     lows, highs = record.moments.min.tolist(), record.moments.max.tolist()
     for place in _floats(record):
         site, dtype = record.sites[place].site, dtype_of(record, place)
         assert dtype is not None
+        if scaled and site[1] in GRADIENT_ATS:
+            continue
         # A mask of `finfo.min` follows the dtype.
         masked = site[1] in ("input", "output") and lows[place] <= 0.99 * torch.finfo(dtype).min
         peak = max(highs[place], 0 if masked else -lows[place])

@@ -1,73 +1,13 @@
-"""Values that should not be there, and sites that should."""
+"""Sites that were asked for and never gave a value."""
 
-import itertools
-import math
 from collections.abc import Iterator
 
 from pyhookext.hooks.sites import NO_GRADIENT, Site
-from pyhookext.record.nonfinite import Onset, faults, origin
-from pyhookext.record.record import LEARNING_RATE, MODEL_OUTPUT, Record
-from pyhookext.record.rows import integers
-from pyhookext.reports.findings.columns import (
-    GRADIENT_ATS,
-    has_weights,
-    in_execution_order,
-    value_at,
-)
-from pyhookext.reports.findings.finding import Finding, Severity, found, subject
+from pyhookext.record.record import Record
+from pyhookext.reports.findings.columns import GRADIENT_ATS
+from pyhookext.reports.findings.finding import Finding, subject
 
 PERIOD = "before this report"
-_LAYER_GRADIENTS = ("grad_output", "grad_input")
-
-
-def nonfinite(record: Record) -> Iterator[Finding]:
-    every = faults(record)
-    harmless = _harmless(record, every)
-    if every := every[len(harmless) :]:
-        source = origin(record, every[0])
-        later = [x for x in every if x.site != source.site and x.site[1] in record.chosen.ats]
-        for onset in (source, *later):
-            what = "is where non-finite values began," if onset is source else "became non-finite"
-            yield _nonfinite(onset, "error", what)
-    for onset in harmless:
-        yield _nonfinite(onset, "note", "met an infinite slope that reached no parameter,")
-
-
-def _nonfinite(onset: Onset, severity: Severity, what: str) -> Finding:
-    counts = {"NaN": onset.nan, "+inf": onset.posinf, "-inf": onset.neginf}
-    held = " and ".join(f"{count:,} {word}" for word, count in counts.items() if count)
-    # A state of version 1 has the counts only while that step is in its history.
-    predicate = f"{what} in step {onset.step}{f', with {held}' if held else ''}."
-    site, total = (onset.where.name, onset.where.at), sum(counts.values())
-    return found("nonfinite", severity, site, total, predicate, step=onset.step)
-
-
-def _harmless(record: Record, every: list[Onset]) -> list[Onset]:
-    """The first faults, as long as they stay in the gradients of layers without weights.
-
-    In `sqrt(relu(x))`, the ReLU's backward drops the infinite slope at 0.
-    """
-    if not every or every[0].site[1] not in _LAYER_GRADIENTS:
-        return []
-    gradients = (record.sites[place].site for place in record.at(*_LAYER_GRADIENTS))
-    earliest = in_execution_order(record, gradients)[-1]
-    tripped = {each.step for each in record.events if each.topic == "incident"}
-    values = record.history.select(integers(record.at(MODEL_OUTPUT, value_at(record))))
-    trains = bool(record.at(LEARNING_RATE)) and len(values.keys) > 0
-    spoilt = min((x.step for x in every if x.site[1] not in _LAYER_GRADIENTS), default=math.inf)
-    harmless = []
-    for step, onsets in itertools.groupby(every, lambda each: each.step):
-        group = list(onsets)
-        sites = [each.site for each in group]
-        # Spoilt weights show in the next step that is recorded.
-        if step in tripped or spoilt <= step + record.run.every:
-            break
-        went_on = trains and int(values.keys.max()) > step
-        absorbed = earliest not in sites or (went_on and spoilt == math.inf)
-        if not absorbed or any(has_weights(record, name) for name, _ in sites):
-            break
-        harmless += group
-    return harmless
 
 
 def never_fired(record: Record) -> Iterator[Finding]:

@@ -8,9 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pyhookext.record.incident import Incident, incidents_of
 from pyhookext.record.record import MODEL_INPUT, MODEL_OUTPUT, Record, RunEvent
-from pyhookext.reports.findings.columns import GRADIENT_ATS, Steps, in_execution_order, is_float
+from pyhookext.record.rows import integers
+from pyhookext.reports.findings.columns import (
+    GRADIENT_ATS,
+    Steps,
+    floats,
+    in_execution_order,
+    over_sites,
+)
 from pyhookext.reports.findings.finding import Finding, found
+from pyhookext.reports.findings.nonfinite import site_of
 
 # Of the events in which a monitor keeps a spike that is about to leave its history.
 TOPIC = "spike"
@@ -19,8 +28,9 @@ _RECENT, _LAG, FALLS_WITHIN = 32, 2, 8
 # docs/findings.md has the measurements behind these. Gradients and losses have far longer tails.
 _RATIO, _FEWEST_STEPS = 4, 4
 _NOISY_RATIO, _NOISY_FEWEST_STEPS = 10, 16
-_PAST_HIGHEST, _DEVIATIONS = 2, 6
+_PAST_HIGHEST, _DEVIATIONS = 2, 5
 _FEWEST_VALUES = 16
+_MASK = -1e4
 _SITES_AT_ONCE = 1024
 
 
@@ -37,12 +47,10 @@ def spikes(record: Record) -> Iterator[Finding]:
     """One finding for each run of steps. The first leads, and then the highest."""
     kept = [Peak(x.step, *y) for x in record.events if x.topic == TOPIC for y in x.details["peaks"]]
     listed = [_finding(each) for each in episodes(record, [*kept, *peaks(record)])]
-    steps = [each.step for each in listed if each.step is not None]
-    for event in (each for each in record.events if each.topic == "incident"):
-        near = any(0 <= event.step - step <= FALLS_WITHIN for step in steps)
-        if event.details.get("kind") == "spike" and not near:
-            steps.append(event.step)
-            listed.append(_of_incident(event))
+    for incident in (each for each in incidents_of(record) if each.kind == "spike"):
+        distances = ((incident.step or 0) - (each.step or 0) for each in listed)
+        if not any(0 <= each <= FALLS_WITHIN for each in distances):
+            listed.append(_of_incident(incident))
     listed.sort(key=lambda each: each.step or 0)
     yield from listed[:1]
     yield from sorted(listed[1:], key=lambda each: -each.figure)
@@ -62,69 +70,74 @@ def episodes(record: Record, every: list[Peak]) -> list[list[Peak]]:
 
 
 def peaks(record: Record) -> list[Peak]:
-    forward = [at for at in ("input", "output") if at in record.chosen.ats]
-    backward = [at for at in GRADIENT_ATS if at in record.chosen.ats]
-    result = []
-    for ats in ((MODEL_INPUT, *forward, MODEL_OUTPUT), backward):
-        places = [place for place in record.at(*ats) if is_float(record, place)]
-        for start in range(0, len(places), _SITES_AT_ONCE):
-            result += _peaks(record, places[start : start + _SITES_AT_ONCE], ats is backward)
-    return result
+    ats = MODEL_INPUT, *(at for at in ("input", "output") if at in record.chosen.ats), MODEL_OUTPUT
+    forward = floats(record, *ats)
+    losses = {place for place in forward if "scalar" in record.sites[place].remarks}
+    found = _peaks(record, [place for place in forward if place not in losses], "rms")
+    found += _peaks(record, sorted(losses), "rms", noisy=True)
+    # A branch's gradient may leap a hundredfold in peace, so all of them together must spike.
+    gradients = floats(record, *GRADIENT_ATS)
+    steps, norms = over_sites(record, gradients, "l1", "sum")
+    columns = _standing_out(norms[None], integers([len(steps)]), noisy=True)[1]
+    if spiking := set(steps[columns].tolist()):
+        found += [each for each in _peaks(record, gradients, "l1") if each.step in spiking]
+    return found
 
 
 def peak_event(episode: list[Peak]) -> RunEvent:
     return RunEvent(episode[0].step, TOPIC, {"peaks": [list(each[1:]) for each in episode]})
 
 
-def _peaks(record: Record, places: list[int], backward: bool) -> list[Peak]:
+def _peaks(record: Record, places: list[int], name: str, noisy: bool = False) -> list[Peak]:
     """A gradient goes by its L1 norm, which under a mean loss a smaller batch does not raise."""
-    steps = Steps(record, places)
-    if steps.numbers.size(1) <= _FEWEST_STEPS + _LAG:
-        return []
-    values = steps["l1" if backward else "rms"].log().nan_to_num(-math.inf, -math.inf, -math.inf)
-    earlier = functional.pad(values, (_RECENT + _LAG, FALLS_WITHIN), value=-math.inf)
-    width = values.size(1)
-    if backward:
-        highest = earlier.cummax(1).values[:, _RECENT - 1 :]
+    found = []
+    for start in range(0, len(places), _SITES_AT_ONCE):
+        steps = Steps(record, some := places[start : start + _SITES_AT_ONCE])
+        rows, columns, ratios = _standing_out(steps[name], steps.lengths, noisy)
+        if not len(rows):
+            continue
+        count, low, high = (steps[each][rows, columns] for each in ("count", "min", "max"))
+        # An additive mask comes with the first padded batch.
+        is_mask = (low <= _MASK) & (low <= -100 * high.abs())
+        kept = (name == "l1") | ((noisy | (count >= _FEWEST_VALUES)) & ~is_mask)
+        table = (each[kept].tolist() for each in (rows, steps.numbers[rows, columns], ratios))
+        found += [
+            Peak(step, *record.sites[some[row]].site, ratio)
+            for row, step, ratio in zip(*table, strict=True)
+        ]
+    return found
+
+
+def _standing_out(series: Tensor, lengths: Tensor, noisy: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows and columns of the spikes in [site, step], and how far each is above its level."""
+    values = series.log().nan_to_num(-math.inf, -math.inf, -math.inf)
+    padded = functional.pad(values, (_RECENT + _LAG, FALLS_WITHIN), value=-math.inf)
+    if noisy:
+        highest = padded.cummax(1).values[:, _RECENT - 1 :]
     else:
-        highest = functional.max_pool1d(earlier, _RECENT, 1)
-    highest = highest[:, :width]
-    rows, columns = (
-        ((values >= highest + math.log(_PAST_HIGHEST)) & highest.isfinite()).nonzero().unbind(1)
-    )
-    if not len(rows):
-        return []
+        highest = functional.max_pool1d(padded, _RECENT, 1)
+    highest = highest[:, : values.size(1)]
+    is_new = (values >= highest + math.log(_PAST_HIGHEST)) & highest.isfinite()
+    rows, columns = is_new.nonzero().unbind(1)
 
     def around(start: int, count: int) -> Tensor:
-        some = earlier[rows[:, None], columns[:, None] + torch.arange(count, device="cpu") + start]
+        some = padded[rows[:, None], columns[:, None] + torch.arange(count, device="cpu") + start]
         return some.where(some.isfinite(), math.nan)
 
     recent, later = around(0, _RECENT), around(_RECENT + _LAG + 1, FALLS_WITHIN)
-    level = recent.nanmedian(1).values
-    deviation = (recent - level[:, None]).square().nanmean(1).sqrt()
+    level, known = recent.nanmedian(1).values, recent.isfinite().sum(1)
+    # A few steps say little about the spread.
+    deviation = (recent - level[:, None]).square().nanmean(1).sqrt() * (1 + _FEWEST_STEPS / known)
     height = values[rows, columns] - level
-    count, low, high = (steps[each][rows, columns] for each in ("count", "min", "max"))
-    scalar = torch.tensor(
-        ["scalar" in record.sites[place].remarks for place in places], device="cpu"
-    )[rows]
-    noisy = scalar | backward
-    is_peak = (
-        (height >= torch.where(noisy, math.log(_NOISY_RATIO), math.log(_RATIO)))
+    ratio, fewest = (_NOISY_RATIO, _NOISY_FEWEST_STEPS) if noisy else (_RATIO, _FEWEST_STEPS)
+    falls = (later <= (level + height / 2)[:, None]).any(1)
+    kept = (
+        (height >= math.log(ratio))
         & (height >= _DEVIATIONS * deviation)
-        & (recent.isfinite().sum(1) >= torch.where(noisy, _NOISY_FEWEST_STEPS, _FEWEST_STEPS))
-        & (
-            (later <= (level + height / 2)[:, None]).any(1)
-            | (columns + FALLS_WITHIN >= steps.lengths[rows])
-        )
-        & (scalar | (count >= _FEWEST_VALUES))
-        # An additive mask, which comes with the first padded batch.
-        & (backward | (low > -1e4) | (low > -100 * high.abs()))
+        & (known >= fewest)
+        & (falls | (columns + FALLS_WITHIN >= lengths[rows]))
     )
-    rows, columns, ratios = rows[is_peak], columns[is_peak], height[is_peak].clamp(max=700).exp()
-    found_at = zip(
-        rows.tolist(), steps.numbers[rows, columns].tolist(), ratios.tolist(), strict=True
-    )
-    return [Peak(step, *record.sites[places[row]].site, ratio) for row, step, ratio in found_at]
+    return rows[kept], columns[kept], height[kept].clamp(max=700).exp()
 
 
 def _finding(episode: list[Peak]) -> Finding:
@@ -147,7 +160,7 @@ def _finding(episode: list[Peak]) -> Finding:
     return of(first, f" {advice}").also_at(of(each, "") for each in episode[1:])
 
 
-def _of_incident(event: RunEvent) -> Finding:
-    site = event.details.get("name") or "", "output"
-    predicate = f"spikes in step {event.step}. The incident of that step has the details."
-    return found("spike", "warning", site, 0, predicate, step=event.step)
+def _of_incident(incident: Incident) -> Finding:
+    """The guard sees the steps that `every` leaves out."""
+    sentence = f"{incident.summary} The incident of that step has the details."
+    return Finding("spike", "warning", *site_of(incident), 0, sentence, step=incident.step)
