@@ -249,3 +249,55 @@ def test_many_dead_layers_make_few_findings():
     findings = watched(model, [-torch.ones(64)], at="output").findings
     assert [each.name for each in findings] == ["0", "1", "2"]
     assert str(findings[-1]).endswith("Also at 47 other sites.")
+
+
+@pytest.mark.parametrize("history", [20, 1000])
+def test_a_spike_stays_when_its_step_has_left_the_history(history):
+    model, data = chain(fc=nn.Linear(8, 8), out=nn.Linear(8, 8)), batches(150)
+    data[30] *= 20
+    data[100] *= 10
+    first, second = watched(model, data, history=history).findings
+    assert [(x.kind, x.name, x.at, x.step) for x in (first, second)] == [
+        ("spike", "", "input", step) for step in (30, 100)
+    ]
+    assert first.figure == pytest.approx(data[30].square().mean().sqrt().item(), rel=0.05)
+    assert [each.name for each in first.others[:2]] == ["fc", "out"]
+
+
+def test_a_spike_is_named_in_the_order_of_execution():
+    model = nn.ModuleDict({"late": nn.Linear(8, 8), "early": nn.Linear(8, 8)})
+    with hx.watch(model) as mon:
+        for step, x in enumerate(batches(20)):
+            model.late(model.early(x * (30 if step == 15 else 1)))
+            mon.step()
+    assert only(mon.report(), "spike", "early").step == 15
+
+
+def test_a_lasting_change_of_level_is_no_spike():
+    assert watched(chain(fc=nn.Linear(8, 8)), batches(20) + batches(20, scale=10)).findings == ()
+
+
+def test_a_bad_target_shows_in_the_gradients():
+    model = mlp()
+    with hx.watch(model) as mon:
+        for step, x in enumerate(batches(40)):
+            (model(x) - (100 if step == 30 else 1)).square().mean().backward()
+            mon.step()
+    assert "targets" in str(only(mon.report(), "spike", "fc2", "grad_output"))
+
+
+def test_nan_in_the_input_is_mentioned_and_an_incident_has_the_last_word():
+    data = [*batches(2), torch.full((4, 8), math.nan)]
+    sentence = str(only(watched(mlp(), data), "nonfinite", "fc1"))
+    assert "own input was not finite" in sentence
+    assert "explain=True" in sentence
+    (finding,) = watched(mlp(), data, explain=True, every=50).findings
+    assert (finding.kind, finding.name, finding.at, finding.step) == ("nonfinite", "", "input", 2)
+
+
+def test_dropout_that_is_never_called_is_no_finding_and_advice_comes_last():
+    model = nn.ModuleDict({"fc": nn.Linear(8, 8), "drop": nn.Dropout(), "idle": nn.ReLU()})
+    with hx.watch(model, at="output") as mon:
+        model.fc(1e3 * torch.randn(64, 8))
+    found = [(each.kind, each.name, each.others) for each in mon.report().findings]
+    assert found == [("never_fired", "idle", ()), ("fp8_overflow", "fc", ())]
