@@ -14,6 +14,7 @@ SUITES = (
     "watch",
     "training",
     "reports",
+    "findings",
     "runs",
     "capture",
     "channels",
