@@ -13,6 +13,7 @@ SUITES = (
     "statistics",
     "watch",
     "training",
+    "guard",
     "reports",
     "findings",
     "runs",

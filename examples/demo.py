@@ -1,4 +1,4 @@
-"""Train a classifier with a planted fault, and let the monitor name the layer.
+"""Train a classifier with a planted fault, and let the monitor name the line and the sample.
 
 One layer takes the logarithm of a number that it assumes to be positive. That holds at the start,
 and stops holding once training has moved the weights.
@@ -47,23 +47,22 @@ def main(page: Path) -> None:
     torch.manual_seed(0)
     model = classifier()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.002)
-    with hx.watch(model, optimizer=optimizer, channel_dim="auto") as mon:
+    with hx.watch(model, optimizer=optimizer, channel_dim="auto", explain=True) as mon:
         for step in range(2000):
             points, labels = spirals(256)
             loss = nn.functional.cross_entropy(model(points), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            if step % 25 == 0:
+            if step % 25 == 0 or loss.isnan():
                 print(f"step {step:4}  loss {loss.item():.3f}")
-                if loss.isnan():
-                    break
+            if loss.isnan():
+                break
 
     report = mon.report()
-    print(f"\n{report}\n")
-    print(f"The first NaN was in {report.first_nonfinite()}.")
     report.save(page)
-    print(f"Open {page.resolve()} for the heat map and the histograms.")
+    print(f"\n{report}\n\nOpen {page.resolve()} for the heat map and the histograms.\n")
+    print(mon.incidents[-1])
 
 
 if __name__ == "__main__":

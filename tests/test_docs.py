@@ -6,9 +6,12 @@ import pytest
 
 from tests.support import ROOT
 
-NAMES = ("statistics", "hooks", "capture", "watch", "reports", "checkpoints", "devices", "store")
-NAMES += ("runs", "integrations")
-PAGES = ("README.md", *(f"docs/{name}.md" for name in NAMES))
+# The examples of cuda.md need a GPU, and tests/gpu runs them.
+PAGES = [
+    str(page.relative_to(ROOT))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text() and page.name != "cuda.md"
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

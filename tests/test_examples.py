@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -7,8 +9,11 @@ from tests.reference import assert_stats
 from tests.support import python
 
 
-def test_demo():
-    assert "grad_output" in python("examples/demo.py").stdout
+def test_demo(tmp_path):
+    last = python("examples/demo.py", tmp_path / "demo.html").stdout.rpartition("\n\n")[2]
+    assert re.match(r"log1p made \d+ NaN in 'block3.act'", last)
+    assert "return torch.log1p(x / 4)" in last
+    assert re.search(r"In samples? \d+", last)
 
 
 @pytest.mark.pretrained

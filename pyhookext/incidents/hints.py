@@ -49,6 +49,10 @@ DISCARDED = (
     "the argument safe before the op, as in op(torch.where(valid, x, 1)), and mask the result too."
 )
 INPUT = "Look at these samples in the data set, and at the steps that prepare them."
+BETWEEN_PARTS = (
+    "The model's parts are called one by one, so this came from the data or from the code between "
+    "them. hx.explain traces a whole step."
+)
 WEIGHTS = "Go back to a checkpoint with finite weights, and check how they are loaded or changed."
 LOSS = (
     "The loss lies outside the model, so look at it and at its targets. For the op and the line, "

@@ -51,8 +51,13 @@ def find_cause(step: TrippedStep) -> Cause:
 def _replayed(step: TrippedStep) -> Cause | None:
     """One call may feed the next. So the first forward fault is the cause, or else the last."""
     found, calls = None, step.calls_to_replay()
-    for call in calls:
+    for place, call in enumerate(calls):
         if incident := replay.trace(step.model, call, step.number):
+            is_later = any(
+                x.pass_number == call.pass_number and x.name != call.name for x in calls[:place]
+            )
+            if incident.phase == "input" and is_later:
+                incident = replace(incident, phase=None, hint=hints.BETWEEN_PARTS)
             found = incident, call
             if incident.phase not in ("backward", "loss"):
                 return found

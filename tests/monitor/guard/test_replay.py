@@ -207,6 +207,9 @@ def test_parts_that_are_called_directly():
     optimizer, mon = watched(model, on_nonfinite="skip", explain=True)
     train(lambda x: model[1](model[0](x)), optimizer, [batch(), marked(2)])
     assert summary(mon.incidents[0]) == (1, "forward", "0.features", "log", (2,))
+    train(lambda x: model[1](model[0](x).log()), optimizer, sound(1))
+    assert mon.incidents[1].phase is None
+    assert "The input of '1' held" in str(mon.incidents[1])
 
 
 @pytest.mark.parametrize("how", ["stayed finite", "ZeroDivisionError"])
