@@ -168,16 +168,14 @@ py::object direct_accumulate(py::object op, py::tuple observers) {
 py::object bound_accumulate(py::object otherwise, py::tuple observers, py::object record,
                             py::object counters, int64_t bins, double low, double high) {
   const TensorReader reader{observers};
-  AccumulateArguments bound{};
-  bound.bins = {bins, low, high};
-  if (!reader.read(record.ptr(), bound.record) || !reader.read(counters.ptr(), bound.counters)) {
-    return otherwise;
-  }
-  const py::tuple owners = py::make_tuple(record, counters);
-  return function_of("try_accumulate", [otherwise, reader, bound, owners](Given given) {
-    AccumulateArguments to = bound;
-    if (!reader.read_input(given.object(0), to.input)) return given.pass_to(otherwise);
-    to.order = given.integer(1);
+  TensorRef words;
+  std::optional<TensorRef> counts;
+  if (!reader.read(record.ptr(), words) || !reader.read(counters.ptr(), counts)) return otherwise;
+  return function_of("try_accumulate", [=, owners = std::pair(record, counters)](Given given) {
+    AccumulateArguments to{{}, words, counts, given.integer(1), {bins, low, high}, {}, {},
+                           {}, 0,     {}};
+    const bool plain = reader.read_input(given.object(0), to.input) && to.input.device == kCpu;
+    if (!plain) return given.pass_to(otherwise);
     accumulate(to);
     return py::object(py::bool_(true));
   });

@@ -17,6 +17,7 @@ from pyhookext.kernels.workspace import workspace_for
 __all__ = [
     "Accumulator",
     "Extras",
+    "TryAdd",
     "accumulate_many",
     "accumulator",
     "plain_accumulator",
@@ -24,6 +25,8 @@ __all__ = [
 ]
 
 _CPU, _NO_EXTRAS = torch.device("cpu"), Extras()
+# Takes a tensor and its order, and says whether it has added it.
+TryAdd = Callable[[Tensor, int], bool]
 
 
 class Accumulator(Protocol):
@@ -59,12 +62,12 @@ def accumulator(state: State) -> Accumulator:
     return add
 
 
-def plain_accumulator(state: State) -> Callable[[Tensor, int], bool]:
-    """The shortest way from a hook: it adds a tensor only if that is plain, and says whether."""
-    add = accumulator(state)
+def plain_accumulator(state: State) -> TryAdd:
+    """The shortest way from a hook. It takes only a plain tensor on the state's device."""
+    add, device = accumulator(state), state.words.device
 
     def try_add(tensor: Tensor, order: int) -> bool:
-        if plain := native.is_plain(tensor):
+        if plain := native.is_plain(tensor) and tensor.device == device:
             add(tensor, order)
         return plain
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from torch import Tensor
 from pyhookext.kernels import backends, moments, native, site_state
 from pyhookext.kernels.accumulate import (
     Accumulator,
+    TryAdd,
     accumulate_many,
     accumulator,
     plain_accumulator,
@@ -41,11 +42,11 @@ class SiteBuffers:
         return accumulator(self._without_histogram())
 
     @cached_property
-    def try_add(self) -> Callable[[Tensor, int], bool]:
+    def try_add(self) -> TryAdd:
         return plain_accumulator(self.state)
 
     @cached_property
-    def try_add_without_histogram(self) -> Callable[[Tensor, int], bool]:
+    def try_add_without_histogram(self) -> TryAdd:
         return plain_accumulator(self._without_histogram())
 
     def _without_histogram(self) -> State:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from operator import attrgetter
+from types import NoneType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -60,12 +61,13 @@ class ParameterBatches:
         if replacing and self._added_in == recorder.step:
             for launch, counters in self._before:
                 launch.table.take_back(launch.batch, counters)
-        parts = [each for each in tensors if each is not None]
         types = list(map(type, tensors))
+        parts = [each for each in tensors if each is not None] if NoneType in types else tensors
         as_planned = self._plain and listing is self._listing and types == self._types
         if as_planned and self._op_checks and not replacing:
             with contextlib.suppress(RuntimeError, InvalidValueError):
-                return self._launch(parts, loss_scale, excused)
+                self._launch(parts, loss_scale, excused)
+                return
         kinds = [*map(_DEVICE, parts), *map(_DTYPE, parts), *map(_LAYOUT, parts)]
         if not (as_planned and kinds == self._kinds):
             self._listing, self._types, self._kinds = listing, types, kinds
@@ -76,7 +78,7 @@ class ParameterBatches:
                 (each, each.table.copy_counters(each.batch) if recorder.binned else None)
                 for each in self._launches
             ]
-        return self._launch(parts, loss_scale, excused)
+        self._launch(parts, loss_scale, excused)
 
     def _launch(self, parts: list[Tensor], loss_scale: Tensor | None, excused: bool) -> None:
         recorder = self._recorder

@@ -16,7 +16,7 @@ from pyhookext.hooks.masks import Mask
 from pyhookext.hooks.passes import Call
 from pyhookext.hooks.sink import Sink, UnobservableError
 from pyhookext.hooks.sites import Site
-from pyhookext.kernels.accumulate import Extras
+from pyhookext.kernels.accumulate import Extras, TryAdd
 from pyhookext.kernels.binning import Binning
 from pyhookext.kernels.site_table import SiteBuffers, SiteTable
 from pyhookext.kernels.streams import is_capturing
@@ -83,6 +83,9 @@ class Recorder(Sink):
         self.tables: dict[tuple[torch.device, bool], SiteTable] = {}
         self.recorded: dict[tuple[Site, torch.device, bool], RecordedSite] = {}
         self.events: list[RunEvent] = []
+        # Without and with training: how a site that has been seen takes a plain tensor on the
+        # device of its last. Among hundreds of sites, each object on the way is a cache miss.
+        self._shortcuts: tuple[dict[Site, TryAdd], dict[Site, TryAdd]] = {}, {}
         self._steps_unseen = False
         self._orders = itertools.count(1)
         self._opening = threading.Lock()
@@ -94,19 +97,18 @@ class Recorder(Sink):
     def record(self, site: Site, tensor: Tensor, call: Call) -> None:
         backward = site[1][0] == "g"
         training = backward or is_grad_enabled() or self.is_training()
-        recorded = self.recorded.get((site, tensor.device, training))
-        scaled = backward and self.scaler is not None
         if site == self.last_site and not tensor.is_inference():
             self.last_tensor = weakref.ref(tensor)
             self.last_version = torch_internals.version(tensor)
-        if recorded and not (scaled or call.mask or self.settings.channels):
-            buffers = recorded.buffers
-            try_add = buffers.try_add if self.binned else buffers.try_add_without_histogram
-            if try_add(tensor, next(self._orders)):
-                recorded.seen |= not self.paused
-                return
+        scaled, shortcuts = backward and self.scaler is not None, self._shortcuts[training]
+        try_add = None if scaled or call.mask else shortcuts.get(site)
+        if try_add and try_add(tensor, next(self._orders)):
+            return
         scale = torch_internals.loss_scale(self.scaler) if scaled else None
         self.add(site, tensor, training, scale, call.mask, self.settings.channels)
+        if not (self.paused or self.settings.channels):
+            buffers = self.recorded[site, tensor.device, training].buffers
+            shortcuts[site] = buffers.try_add if self.binned else buffers.try_add_without_histogram
 
     def is_training(self) -> bool:
         """Whether this forward pass belongs to training, though gradients may be off right here."""
@@ -188,7 +190,7 @@ class Recorder(Sink):
         self._count_to(step)
 
     def reset(self) -> None:
-        self.events = []
+        self.events, self._shortcuts = [], ({}, {})
         for table in self.tables.values():
             table.clear()
         for recorded in list(self.recorded.values()):
@@ -206,7 +208,9 @@ class Recorder(Sink):
         every, histogram_every = self.settings.every, self.settings.histogram_every
         self.step = step
         self.paused = step % every != 0 and not self._steps_unseen
-        self.binned = step // every % histogram_every == 0 or self._steps_unseen
+        binned = step // every % histogram_every == 0 or self._steps_unseen
+        if binned != self.binned:
+            self.binned, self._shortcuts = binned, ({}, {})
 
     def _channel_dim(
         self, recorded: RecordedSite, chooser: ChannelChooser, tensor: Tensor, local: Tensor
