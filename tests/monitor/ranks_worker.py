@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import pyhookext as hx
-from tests.monitor import sharded_worker
+from tests.monitor import audit_worker, sharded_worker
 from tests.monitor.guard import on_ranks
 from tests.reference import figures_of, values_of
 from tests.support import mlp
@@ -103,6 +103,8 @@ if __name__ == "__main__":
         check(wrapping, dist.get_rank(), count)
     sharded_worker.check_all()
     on_ranks.check_all()
+    if count == 2:
+        audit_worker.check_audit()
     print("checked", flush=True)
     dist.barrier()
     dist.destroy_process_group()

@@ -25,15 +25,14 @@ _SENTINELS = 3
 class _Probe:
     """Watches one parameter's gradient from one step to the next."""
 
-    def __init__(self, name: str, weight: Tensor, gradient: Tensor, since: int) -> None:
-        self.name, self.since = name, since
-        self._weight, self._gradient = weakref.ref(weight), weakref.ref(gradient)
-        self._version = torch_internals.version(gradient)
+    def __init__(self, name: str, weight: Tensor, since: int, peers: list["_Probe"]) -> None:
+        self.name, self.since, self._peers = name, since, peers
+        self._weight, self._gradient = weakref.ref(weight), weakref.ref(weight.grad)
         # For each backward pass, whether it found anything there.
         self._held: list[Tensor] = []
         # `torch.autograd.grad` calls a tensor's hooks, and adds nothing.
         self._additions = 0
-        self._cleared = False
+        self._cleared = self._hears_before = False
         self._handles: list[RemovableHandle] = [
             weight.register_hook(self._before),  # type: ignore[no-untyped-call]
             weight.register_post_accumulate_grad_hook(self._after),  # type: ignore[no-untyped-call]
@@ -52,19 +51,23 @@ class _Probe:
         return gradient if weight is not None and weight.grad is gradient else None
 
     def _before(self, _: Tensor) -> None:
+        self._hears_before = True
+        self._look()
+
+    def _look(self) -> None:
         # DDP may hand back the same tensor after it was set to None.
         if (gradient := self._kept()) is None:
             self._cleared = True
             return
-        with torch_internals.without_dispatch_modes():
-            self._held.append(torch_internals.local_tensor(gradient).detach().any())
+        with torch_internals.without_dispatch_modes(), torch.no_grad():
+            self._held.append(torch_internals.local_tensor(gradient).any())
 
     def _after(self, _: Tensor) -> None:
         self._additions += 1
-        # FSDP2 calls only this hook. The addition must then have been the one write since.
-        if not self._held and (gradient := self._kept()) is not None:
-            untouched = torch_internals.version(gradient) == self._version + 1
-            self._held.append(torch.tensor(untouched, device="cpu"))
+        # FSDP2 calls only this hook, so there one parameter's turn serves those still to come.
+        if not self._hears_before:
+            for each in (each for each in self._peers if not each._additions):
+                each._look()
 
 
 never_compile_alone(_Probe._before)
@@ -106,7 +109,7 @@ class StaleGradients:
             self._sentinels[place], weight = weakref.ref(gradient), weights[place]
             if earlier and earlier() is gradient and weight.requires_grad and id(weight) in names:
                 del self._sentinels[place]
-                self._probes.append(_Probe(names[id(weight)][0], weight, gradient, step))
+                self._probes.append(_Probe(names[id(weight)][0], weight, step, self._probes))
 
     def unhook(self) -> None:
         while self._probes:
