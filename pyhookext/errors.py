@@ -53,3 +53,8 @@ def suggestion(wanted: str, known: Iterable[str]) -> str:
 
 def type_name(value: object) -> str:
     return type(value).__name__
+
+
+def leave_out_this_frame(error: BaseException) -> None:
+    """For a wrapper that is about to raise it again, and has no place in the user's traceback."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
