@@ -142,9 +142,17 @@ def training(device: torch.device) -> None:
         row(
             "... with outputs and gradients watched", timed.ratio("watched", "bare"), at_most=target
         )
+    timed = watched_against_bare(workload, None, False, every=50, explain=True, on_nonfinite="skip")
+    row(
+        "the guard with explain=True, between recorded steps",
+        timed.ratio("watched", "bare"),
+        at_most=1.01,
+    )
 
 
-def watched_against_bare(workload: Workload, layers: str | None, compiled: bool) -> Race:
+def watched_against_bare(
+    workload: Workload, layers: str | None, compiled: bool, **options: Any
+) -> Race:
     def step(model: nn.Module, optimizer: torch.optim.Optimizer, tokens: Tensor) -> None:
         model(tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
@@ -154,7 +162,7 @@ def watched_against_bare(workload: Workload, layers: str | None, compiled: bool)
     copies: dict[str, Any] = {name: workload.copy() for name in ("bare", "watched")}
     optimizers = {name: torch.optim.AdamW(each.parameters(), 1e-5) for name, each in copies.items()}
     runners = {name: functools.partial(step, copies[name], optimizers[name]) for name in copies}
-    with hx.watch(copies["watched"], layers, optimizer=optimizers["watched"]) as monitor:
+    with hx.watch(copies["watched"], layers, optimizer=optimizers["watched"], **options) as monitor:
         if compiled:
             # Block by block, so that each model compiles one graph and the check stays short.
             for block in (block for each in copies.values() for block in each.transformer.h):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT
 
-# The examples of cuda.md need a GPU, and tests/gpu runs them.
+# The example of cuda.md needs a GPU.
 PAGES = [
     str(page.relative_to(ROOT))
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))

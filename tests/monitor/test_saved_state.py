@@ -35,7 +35,11 @@ def state_of_version_1():
     return torch.load(Path(__file__).with_name("state_v1.pt"), weights_only=True)
 
 
-@pytest.mark.parametrize("state", [fresh_state, state_of_version_1])
+def state_of_version_2():
+    return torch.load(Path(__file__).with_name("state_v2.pt"), weights_only=True)
+
+
+@pytest.mark.parametrize("state", [fresh_state, state_of_version_1, state_of_version_2])
 def test_a_resumed_run_equals_an_unbroken_one(backend, state):
     model, mon = watched()
     model(torch.full((2, 3), 1e9))
@@ -48,7 +52,7 @@ def test_a_resumed_run_equals_an_unbroken_one(backend, state):
     assert mon.first_nonfinite() == unbroken[1].first_nonfinite()
     assert mon.first_nonfinite().step == 2
     assert mon[""].histogram.counts.sum() == 47
-    if state is fresh_state:
+    if state is not state_of_version_1:
         assert_channels(mon[""], list(INPUTS[::2]), 1)
 
 

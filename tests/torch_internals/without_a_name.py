@@ -29,6 +29,10 @@ EAGER = {
     "torch._C:_dynamo.eval_frame._FrameExecStrategy": None,
     "torch._dynamo:reset_code_caches": "may ignore them",
     "torch._higher_order_ops.effects:_EffectType": None,
+    "torch.utils._python_dispatch:TorchDispatchMode": None,
+    "torch._C:_autograd._get_sequence_nr": None,
+    "torch.distributed.distributed_c10d:_get_default_store": None,
+    "torch.nn.parallel:DistributedDataParallel._get_active_ddp_module": None,
     # What these cost is in test_missing_serialization_names.py.
     "torch._utils:_rebuild_qtensor": None,
     "torch.nn:Module._apply": None,
