@@ -1,4 +1,4 @@
-"""Part of ranks_worker.py. The audit under DDP and FSDP2, which keep gradients in their own ways."""
+"""Part of ranks_worker.py. The audit under DDP and FSDP2, which keep gradients their own way."""
 
 import torch
 import torch.distributed as dist

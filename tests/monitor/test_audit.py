@@ -107,6 +107,42 @@ def test_a_cut_behind_gradients_that_are_zeroed_in_place():
     assert alarms(mon) == [("no_gradient", "fc1", 20)]
 
 
+def test_a_large_embedding_that_was_left_out():
+    model = nn.Sequential(nn.Embedding(50_000, 8), mlp())
+    optimizer = torch.optim.Adam(model[1].parameters())
+    mon = hx.watch(model, optimizer=optimizer)
+    train(model, optimizer, 4, x=torch.arange(5, 9))
+    assert alarms(mon) == [("not_in_optimizer", "0.weight", 0)]
+
+
+def test_an_optimizer_of_master_copies():
+    model = nn.Sequential(nn.LayerNorm(8), mlp()).bfloat16()
+    copies = {each: each.detach().float().requires_grad_() for each in model.parameters()}
+    optimizer = torch.optim.Adam(copies.values(), 1e-4)
+    mon = hx.watch(model, optimizer=optimizer)
+    for _ in range(8):
+        model.zero_grad()
+        model(torch.randn(32, 8).bfloat16()).square().mean().backward()
+        for weight, copy in copies.items():
+            copy.grad = weight.grad.float()
+        optimizer.step()
+        for weight, copy in copies.items():
+            weight.data.copy_(copy)
+    assert (model[0].weight == 1).all()
+    assert alarms(mon) == []
+
+
+def test_parameters_that_cannot_be_sampled():
+    model = mlp()
+    model.expanded = nn.Parameter(torch.ones(1).expand(999))
+    model.complex = nn.Parameter(torch.ones(9, dtype=torch.complex64))
+    model.empty, model.lazy = nn.Parameter(torch.ones(0)), nn.UninitializedParameter()
+    optimizer = torch.optim.Adam(model.parameters())
+    mon = hx.watch(model, optimizer=optimizer)
+    train(model, optimizer, 3)
+    assert alarms(mon) == []
+
+
 def test_skipped_steps_are_no_fault_of_the_optimizer():
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters())

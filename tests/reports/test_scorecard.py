@@ -33,6 +33,7 @@ def test_a_planted_fault_is_named_alike_by_a_monitor_its_report_and_its_log(name
         "left_in_eval_mode",
         "lr_stuck_at_zero",
         "one_nan_sample",
+        "router_collapse",
     ],
 )
 def test_faults_that_need_no_recorded_step(name):

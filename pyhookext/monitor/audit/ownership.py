@@ -52,10 +52,17 @@ class Ownership:
                 self.moved_after[name] = then
             if now.group is not None or name in self.moved_after:
                 owned.append(name)
-            elif now.has_gradient:
+            elif now.gradient:
                 since, samples, gets = self._outsiders.get(name, _Outsider(step, 0, False))
-                gets |= earlier.gradient_sum != change.gradient_sum
+                # The sample of a large embedding may hold nothing but zeros.
+                gets |= (earlier.gradient_sum, earlier.of.gradient) != (
+                    change.gradient_sum,
+                    now.gradient,
+                )
                 outsiders[name] = _Outsider(since, samples + 1, gets)
+        # An optimizer of master copies has none of the model's weights, and not all must move.
+        if self.moved_after and all(each.of.group is None for each in changes):
+            outsiders, owned = {}, [each.of.name for each in changes]
         self._outsiders = outsiders
         self._conclusions.clear(_KIND, owned)
         self._conclusions.add(
@@ -81,4 +88,4 @@ class Ownership:
 
 
 def _is_outside(parameter: Sampled) -> bool:
-    return parameter.group is None and parameter.has_gradient
+    return parameter.group is None and parameter.gradient is not None

@@ -26,7 +26,8 @@ class Sampled(NamedTuple):
     version: int
     # None if it is in no group.
     group: int | None
-    has_gradient: bool
+    # The `id` and the version of its gradient, if it has one.
+    gradient: tuple[int, int] | None
     dtype: torch.dtype
     # How many inputs each output sums. It is 0 for a vector, such as a bias or a norm's scale.
     fan_in: float
@@ -80,9 +81,10 @@ class SampledStep:
             if parameter.part and not fan_in and local.numel() >= _FLAT_MATRIX:
                 fan_in = 0 if hasattr(value, "placements") else math.sqrt(local.numel())
             identity = id(holder), torch_internals.version(holder), groups.get(id(holder))
-            self._rows[place] = Sampled(
-                parameter.name, *identity, gradient is not None, local.dtype, fan_in
+            mark = (
+                None if gradient is None else (id(holder.grad), torch_internals.version(gradient))
             )
+            self._rows[place] = Sampled(parameter.name, *identity, mark, local.dtype, fan_in)
             self._places.setdefault((local.device, local.dtype), []).append(place)
             weights[place] = _strided(local)
             self._lengths[place] = weights[place].numel()
@@ -144,7 +146,11 @@ def _local(tensor: Tensor | None) -> Tensor | None:
             return None
         if torch_internals.has_own_dispatch(tensor := _plain(tensor)):
             return None
-    return tensor if tensor.numel() and not (tensor.is_meta or tensor.is_nested) else None
+    if tensor.is_meta or tensor.is_nested or not (count := tensor.numel()):
+        return None
+    # It may be expanded, or its memory freed between uses.
+    end = (tensor.storage_offset() + count) * tensor.itemsize
+    return tensor if end <= tensor.untyped_storage().nbytes() else None
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -45,7 +45,7 @@ class Updates:
         for group in self._groups.values():
             group.names = []
         for each in parameters:
-            if each.group is not None and each.has_gradient:
+            if each.group is not None and each.gradient:
                 self._groups[each.group].names.append(each.name)
 
     def check_rates(self, step: int, rates: list[float | None]) -> None:
@@ -73,7 +73,7 @@ class Updates:
         # Biases and scales start at 0 or 1, so their size says nothing about their updates'.
         matrices: defaultdict[int, list[Change]] = defaultdict(list)
         for each in changes:
-            usable = each.of.has_gradient and each.pushed and math.isfinite(each.size + each.update)
+            usable = each.of.gradient and each.pushed and math.isfinite(each.size + each.update)
             if each.of.group is not None and each.of.fan_in and usable:
                 matrices[each.of.group].append(each)
         for number, own in matrices.items():

@@ -18,7 +18,7 @@ _DEAD_SHARE = 0.99
 _DEAD_STEPS = 3
 _FEWEST_VALUES = 16
 # Short of that, the non-zero values must have fallen to this share, by this factor at once.
-_LIVE_SHARE, _LIVE_FALL = 0.15, 3.5
+_LIVE_SHARE, _LIVE_FALL = 0.2, 3
 # Weights that start at zero wake one layer in each step, and none in a warm-up's first.
 WAKING_STEPS = 6
 

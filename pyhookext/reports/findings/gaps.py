@@ -16,6 +16,8 @@ from pyhookext.reports.findings.finding import Finding, quoted
 _FEWEST_STEPS_WITHOUT_GRADIENT, _FEWEST_SILENT_STEPS = 3, 5
 # A layer has stopped if, at the rate at which it used to run, its silence had at most this chance.
 _CHANCE = 1e-5
+_FEWEST_UNRECORDED = 25
+_ROUTER = "The router has collapsed: add a load-balancing loss, or raise its weight."
 
 
 class _Span(NamedTuple):
@@ -37,11 +39,8 @@ class _Span(NamedTuple):
 
 def no_gradient(record: Record) -> Iterator[Finding]:
     """The layer that ran last leads, since the graph is cut after it."""
-    standing, at = conclusions(record.events), value_at(record)
-    missing, zero = (
-        {name.rpartition(".")[0]: each.since for name, each in standing.get(kind, {}).items()}
-        for kind in ("missing_gradient", "zero_gradient")
-    )
+    at = value_at(record)
+    missing, zero = (_layers(record, kind) for kind in ("missing_gradient", "zero_gradient"))
     sites = [(name, at) for name in {**missing, **zero} if (name, at) in record.index]
     if not sites:
         return
@@ -77,8 +76,13 @@ def no_gradient(record: Record) -> Iterator[Finding]:
 
 
 def stopped_firing(record: Record) -> Iterator[Finding]:
-    at, spans = value_at(record), _spans(record)
-    ended = [site for site, span in spans.items() if site[1] == at and span.has_ended]
+    at, spans, missing = value_at(record), _spans(record), _layers(record, "missing_gradient")
+    ended = [
+        site
+        for site, span in spans.items()
+        if site[1] == at
+        and (span.has_ended or _ended_unrecorded(record, span, missing.get(site[0])))
+    ]
     wanted = set(record.chosen.wanted()) if ended else set()
     trains = any(each == "grad_output" for _, each in spans)
     findings = []
@@ -87,13 +91,16 @@ def stopped_firing(record: Record) -> Iterator[Finding]:
         # What only ever ran without gradients belongs to validation or to setting up.
         if (trains or span.entries < _FEWEST_SILENT_STEPS) and (name, "grad_output") not in spans:
             continue
+        # The audit sees the steps between the recorded ones.
+        since = missing.get(name, span.since)
+        since = since if span.since - record.run.every < since else span.since
         cause = _ROUTER if "expert" in name.lower() else "Look at the condition that calls it."
         sentence = (
-            f"The layer {quoted(name)} has not run since step {span.since}, after running in "
+            f"The layer {quoted(name)} has not run since step {since}, after running in "
             f"{span.entries:,} of {span.during:,} recorded steps. {cause}"
         )
         findings.append(
-            Finding("stopped_firing", "warning", *site, span.after, sentence, step=span.since)
+            Finding("stopped_firing", "warning", *site, span.after, sentence, step=since)
         )
     for name, each in conclusions(record.events).get("idle_experts", {}).items():
         layer, steps = name.rpartition(".")[0], record.run.steps - each.since
@@ -108,7 +115,18 @@ def stopped_firing(record: Record) -> Iterator[Finding]:
     yield from sorted(findings, key=lambda each: each.step or 0)
 
 
-_ROUTER = "The router has collapsed: add a load-balancing loss, or raise its weight."
+def _layers(record: Record, kind: str) -> dict[str, int]:
+    """The layers of the parameters that the audit has named, and since which step."""
+    standing = conclusions(record.events).get(kind, {})
+    return {name.rpartition(".")[0]: each.since for name, each in standing.items()}
+
+
+def _ended_unrecorded(record: Record, span: _Span, without_gradient_since: int | None) -> bool:
+    """Where few steps are recorded, the audit must vouch for those between them."""
+    if record.run.every == 1 or not span.after or not without_gradient_since:
+        return False
+    silent = record.run.steps - without_gradient_since
+    return span.since - record.run.every < without_gradient_since and silent >= _FEWEST_UNRECORDED
 
 
 def _ran_since(record: Record, site: Site, span: _Span | None, since: int) -> bool:

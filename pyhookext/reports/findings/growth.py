@@ -22,7 +22,7 @@ _LEVELS, _LATEST, _FEWEST_STEPS = 12, 72, 8
 # docs/findings.md has the measurements behind these.
 _RISE, _RISE_OF_LAST_THIRD, _DIP = 8, 1.3, 0.9
 # Layers that start small, or at zero, rightly grow by any factor until their values are near 1.
-_LEAST_RMS, _USUAL_RMS = 4, 0.1
+_LEAST_RMS, _USUAL_RMS = 2, 0.1
 _PAST_PEERS, _PAST_ITSELF = 5, 20
 # Once its gradient has fallen this far, the loss has no use for an output that is this large.
 _NO_ERROR, _SURE_LOGITS = 1e-3, 20
