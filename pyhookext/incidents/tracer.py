@@ -15,7 +15,8 @@ from pyhookext.incidents.model_call import ModelCall
 from pyhookext.incidents.provenance import Holder, Link, Origin, Part, Place, Provenance
 from pyhookext.incidents.values import Counts, count_nonfinite, real_values
 from pyhookext.torch_internals import tracing
-from pyhookext.torch_internals.tracing import DispatchMode, pytree
+from pyhookext.torch_internals.modes import EagerDispatchMode
+from pyhookext.torch_internals.tracing import pytree
 from pyhookext.wrappers import join, named_layers
 
 # Their results are whatever the memory held.
@@ -36,7 +37,7 @@ class Symptom(NamedTuple):
     parameter: str | None = None
 
 
-class Tracer(DispatchMode):
+class Tracer(EagerDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module, outermost: FrameType, alone: bool = False) -> None:
@@ -52,11 +53,6 @@ class Tracer(DispatchMode):
         self._forward_places: dict[int, Place] = {}
         self._place = Place("")
         self.has_run = self._past_backward = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Nothing is compiled during a trace, and torch would import the compiler to say so.
-        return False
 
     def enter_model(self, call: ModelCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.call, self._place = call, Place("", call=call)

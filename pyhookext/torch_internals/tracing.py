@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Mapping
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,23 +12,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils import _pytree
 
 from pyhookext.torch_internals import in_backward
-from pyhookext.torch_internals.lookup import private, required
+from pyhookext.torch_internals.lookup import private
 
 _NOT_THE_USERS = ("torch", "pyhookext", "contextlib")
-_DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
-
-
-class _MissingMode:
-    def __init__(self) -> None:
-        required(_DISPATCH_MODE, "a step cannot be traced op by op")
-
-
-if TYPE_CHECKING:
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    DispatchMode = TorchDispatchMode
-else:
-    DispatchMode = private(_DISPATCH_MODE, _MissingMode, None)
 
 pytree = _pytree
 
