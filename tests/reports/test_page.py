@@ -288,3 +288,14 @@ def test_no_screen_is_too_narrow(show, spiked):
     width = page.run("document.documentElement.scrollWidth")
     page.call("Emulation.clearDeviceMetricsOverride")
     assert width <= 360
+
+
+def test_quantiles_end_with_their_run_under_a_longer_one(browser, tmp_path):
+    run = drifting_run(tmp_path / "log")
+    longer = watched(chain(layer=nn.Identity()), [torch.ones(2)] * 16, at="output")
+    (tmp_path / "both.html").write_text(render(run._record, (), longer._record))
+    browser.open(tmp_path / "both.html")
+    chart = "#detail > div:nth-of-type(2) .plot"
+    assert browser.tip(chart, 7.5 / 16).startswith("steps 4 to 7")
+    browser.click(chart, 8.5 / 16)
+    assert browser.texts("#tip:not([hidden])") == []

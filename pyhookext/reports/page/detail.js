@@ -19,7 +19,7 @@ function historyChart(site) {
 
 function driftSection({ drift }, section) {
   const { spans, quantiles } = report.drift;
-  const windows = report.curveSteps.map(([step]) => spans.findLastIndex(([first]) => first <= step));
+  const windows = report.curveSteps.map(([from, to]) => spans.findIndex(([first, last]) => first <= to && from <= last));
   const rows = quantiles.map((_, i) => Float32Array.from(windows, (k) => part(drift, i, quantiles.length)[k]));
   const ranges = rows[0].map((low, i) => rows.at(-1)[i] - low).filter((range) => range > 0);
   const root = largest(ranges) > STRIKING_RATIO * smallest(ranges);

@@ -93,9 +93,10 @@ def pooled_load(record: Record, load: Load, axis: StepAxis, columns: int) -> Ten
     if len(windows := record.windows) < 2:
         return None
     shares = [routed_shares(x.histograms, load.router, len(load.shares)) for x in windows]
-    starts = integers([first for first, _ in axis.spans(columns)])
-    within = torch.searchsorted(integers([x.first for x in windows]), starts, right=True) - 1
-    return torch.stack(shares, 1)[:, within.clamp(min=0)]
+    spans = integers(axis.spans(columns))
+    firsts, lasts = (integers([each[n] for each in windows]) for n in (0, 1))
+    overlaps = (firsts <= spans[:, 1:]) & (spans[:, :1] <= lasts)
+    return torch.stack(shares, 1)[:, overlaps.long().argmax(1)].where(overlaps.any(1), math.nan)
 
 
 def _load_of_modules(
