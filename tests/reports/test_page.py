@@ -69,9 +69,10 @@ def numbers(text):
 
 def test_the_demo_names_its_fault(browser, tmp_path, capsys):
     demo.main(tmp_path / "demo.html")
-    assert "The first NaN was in the output of 'block3.act'" in capsys.readouterr().out
+    cause = r"log1p made \d+ NaN in 'block3\.act'.*\n.*demo\.py.*\n.*# The fault"
+    assert re.search(cause, capsys.readouterr().out)
     browser.open(tmp_path / "demo.html")
-    assert "'block3.act' is where non-finite values began" in browser.texts(".finding button")[0]
+    assert re.match(cause, browser.texts(".finding button")[0])
     assert browser.texts("#detail h2") == ["block3.act"]
     assert browser.complaints() == []
 
