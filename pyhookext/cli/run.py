@@ -1,6 +1,7 @@
 """`pyhookext run`: becomes the Python that runs the script. It must not import torch."""
 
 import argparse
+import contextlib
 import os
 import subprocess
 import sys
@@ -82,9 +83,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_folder(folder: Path) -> None:
     """Now, and not once the script has loaded its data."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise InvalidValueError(f"Expected --out to be writable, but {folder} is not.")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InvalidValueError(f"Expected --out to be a folder to write in, but {folder} is none.")
     rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     place = (int(rank), int(ranks)) if rank.isdecimal() and ranks.isdecimal() else (0, 1)
     for each in logs_inside(folder) or [folder]:

@@ -92,7 +92,7 @@ def called_models(running: nn.Module) -> Found:
     """Where nothing is trained: the model that a running module is part of, unless it is a loss."""
     around = [x for x in _holders(_all_modules(), held_by(running)) if contains(x, running)]
     top = next(iter(_outermost(around)), running)
-    return [] if _is_helper_class(top) or _is_helper_class(running) else [_named(top)]
+    return [] if is_helper(top) or is_helper(running) else [_named(top)]
 
 
 def helpers_in(model: nn.Module, trained: Ids) -> list[str]:
@@ -105,7 +105,7 @@ def helpers_in(model: nn.Module, trained: Ids) -> list[str]:
         if name
         and (
             _HELPER_NAME.search(name.rpartition(".")[2])
-            or _is_helper_class(module)
+            or is_helper(module)
             # A numbered one is a frozen block, and not a copy.
             or (name in own and not name[-1].isdigit() and _outline(module) in trained_parts)
         )
@@ -137,13 +137,14 @@ def _named(model: nn.Module) -> tuple[str, nn.Module]:
     return type_name(unwrap(model)), model
 
 
-def _is_helper_class(module: nn.Module) -> bool:
+def is_helper(module: nn.Module) -> bool:
+    """A loss, a metric or an average of weights, by the name of its class."""
     return any(_HELPER_CLASS.search(each.__name__) for each in type(module).__mro__)
 
 
 def _is_bare_loss(module: nn.Module) -> bool:
     """It may learn a temperature or class centres, but has no model inside."""
-    return _is_helper_class(module) and not any(map(held_by, children(module).values()))
+    return is_helper(module) and not any(map(held_by, children(module).values()))
 
 
 def _outline(module: nn.Module) -> tuple[type, list[str]]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING, Any
 
+from pyhookext.errors import leave_out_this_frame
 from pyhookext.imports import after_import
 from pyhookext.runner.messages import WORKERS, say, shielded
 from pyhookext.runner.options import Options
@@ -51,8 +52,7 @@ class _Process:
             try:
                 create(*args, **kwargs)
             except BaseException as error:
-                # Takes this frame out.
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                leave_out_this_frame(error)
                 raise
 
         subprocess.Popen.__init__ = create_rank  # type: ignore[method-assign]

@@ -30,14 +30,15 @@ class Records:
     def __init__(self, options: Options) -> None:
         self._options, self.folder = options, Path(options.out)
         self.watched: list[Watched] = []
-        self.any_trained = self.closed = self.is_forked = False
+        self.any_trained = self.closed = self._is_closing = False
         self._has_folder, self._has_begun = not options.out_is_default, False
 
     def add(self, model: nn.Module, name: str, trained: Ids, awaits_training: bool) -> Watched:
-        """`trained` is empty for a model that only runs, which `awaits_training` says may change."""
+        """`trained` is empty for a model that only runs, though it may be about to train."""
         self._begin()
         for each in self.watched:
-            if each.model() is None:
+            if each.model() is None and not each.closed:
+                each.steps.end()
                 each.close()
         name = re.sub(r"[^\w-]", "_", name)
         # Some file systems ignore case.
@@ -72,16 +73,18 @@ class Records:
     def close(self) -> None:
         """At exit, or when SIGTERM is about to end the process."""
         if not self.closed:
-            self.closed = True
+            self.closed = self._is_closing = True
             for each in self.watched:
                 shielded(each.close)()
             shielded(summary.tell)(self.watched)
+            self._is_closing = False
 
     def flush(self) -> bool:
-        return True
+        """A launcher sends SIGTERM when another rank has failed, which must wait for the page."""
+        return not self._is_closing
 
     def disown(self) -> None:
-        self.closed = self.is_forked = True
+        self.closed = True
 
     def _begin(self) -> None:
         if self._has_begun:

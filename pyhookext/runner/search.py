@@ -24,9 +24,15 @@ from pyhookext.runner.models import Ids, held_by, trained_by
 from pyhookext.runner.options import Options
 from pyhookext.runner.records import MOST_MODELS, Records
 from pyhookext.runner.watched import Watched
-from pyhookext.torch_internals import in_fx_trace, in_plain_forward, interception
+from pyhookext.torch_internals import (
+    in_function_forward,
+    in_fx_trace,
+    in_plain_forward,
+    interception,
+)
 from pyhookext.torch_internals.call_stack import module_call
 from pyhookext.torch_internals.compiler import when_compiler_loads
+from pyhookext.torch_internals.interception import Around
 from pyhookext.wrappers import unwrap
 
 
@@ -118,31 +124,36 @@ class Search:
             self._follow_compiler()
             self._calls.listen(True)
 
-    def _before_call(self, module: nn.Module) -> Exception | None:
-        """Returns what must stop the script."""
+    def _before_call(self, module: nn.Module) -> Around | None:
         seen = self._seen.get(id(module))
-        if seen is None or (not seen.with_gradients and torch.is_grad_enabled()):
+        if seen is None or (not seen.with_gradients and _has_gradients()):
             if not self._is_real_call() or interception.is_replica(module):
+                return None
+            # Some scripts make such a layer or loss anew for each call.
+            if not held_by(module) and (module_call(compiled=False) or models.is_helper(module)):
                 return None
             with self._lock:
                 self._examine(module)
             seen = self._seen.get(id(module))
-        watched = seen and seen.watched
+        watched = seen.watched if seen else None
         if not watched or not watched.steps.needs_calls or module_call(compiled=False):
             return None
         if watched.closed or watched.in_replay or not self._is_real_call():
             return None
         if unwrap(module) is watched.model():
-            return watched.steps.before_call(None)
+            return Around(
+                functools.partial(watched.steps.before_call, None), watched.steps.after_call
+            )
         # An activation may well be called twice in a pass.
-        return watched.steps.before_call(id(module)) if held_by(module) else None
+        before = functools.partial(watched.steps.before_call, id(module))
+        return Around(before, lambda: None) if held_by(module) else None
 
     def _is_real_call(self) -> bool:
         traced = self._is_compiling or torch.compiler.is_exporting() or in_fx_trace()
         return not traced and in_plain_forward() and not self.records.closed
 
     def _examine(self, module: nn.Module) -> None:
-        with_gradients = torch.is_grad_enabled()
+        with_gradients = _has_gradients()
         running, in_forward = models.outermost_running(module)
         self._note(running, with_gradients)
         if not (held := held_by(running)):
@@ -219,7 +230,9 @@ class Search:
 
     def _scaling_traced(self) -> None:
         if (scaler := self._latest_scaler()) is not None:
-            for each in self._open:
+            # The loss cannot be followed to its model. One that has yet to step is the likely one.
+            new = [each for each, is_new in self._is_new.items() if is_new]
+            for each in [x for x in self._open if any(map(x.steps.follows, new))] or self._open:
                 each.steps.loss_scaled(scaler, in_graph=True)
 
     def _scaler_stepped(self, scaler: Any, optimizer: Any, *_: Any, **__: Any) -> None:
@@ -268,9 +281,14 @@ class Search:
                 self._refused.add(message)
                 say(message)
             return None
-        self._note(model, torch.is_grad_enabled())
+        self._note(model, _has_gradients())
         return watched
 
     def _announce(self, watched: Watched) -> None:
         if watched.log and watched.log.writer.rank == 0:
             say(f"watching {watched.name}. The run goes to {self.records.folder}")
+
+
+def _has_gradients() -> bool:
+    """A reentrant checkpoint turns them off, and makes them later."""
+    return torch.is_grad_enabled() or in_function_forward()

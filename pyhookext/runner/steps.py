@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim import LBFGS, Optimizer
 
 from pyhookext.monitor.audit import Audit
@@ -81,6 +82,10 @@ class Steps:
         error = self.end() if again else None
         self._called.add(part)
         return error
+
+    def after_call(self) -> Exception | None:
+        """With gradients, a backward pass may follow."""
+        return None if self.is_trained or torch.is_grad_enabled() else self.end()
 
     def end(self) -> Exception | None:
         """End the step that is open, if one is."""

@@ -13,12 +13,14 @@ from pyhookext.runner.watched import PAGE, Watched
 
 # How long the other ranks get to close their logs. A launcher kills a process 30 s after SIGTERM.
 _PATIENCE_SECONDS = 10.0
+# They may be waiting for this one in a collective.
+_PATIENCE_AFTER_A_CRASH = 1.0
 # With fewer recorded steps, most findings have nothing to go by.
 _FEW_STEPS = 5
 
 
 def tell(models: list[Watched]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + (_PATIENCE_AFTER_A_CRASH if _has_crashed() else _PATIENCE_SECONDS)
     for each in models:
         shielded(_tell_of)(each, deadline)
 
@@ -41,22 +43,26 @@ def _tell_of(watched: Watched, deadline: float) -> None:
 
 
 def _speaks_for_the_ranks(folder: Path, writer: Writer, deadline: float) -> bool:
-    """The first rank does. One that has crashed does too, if the first hangs or has no log."""
-    if writer.rank and not hasattr(sys, "last_value"):
+    """Rank 0 does. It may hang until it is killed, so the first rank to crash does too."""
+    if writer.ranks == 1:
+        return True
+    if writer.rank and not _has_crashed():
         return False
-    while writer.ranks > 1:
-        states = {
-            each.rank: files.state()
-            for each, files in writers_in(folder).items()
-            if each.ranks == writer.ranks
-        }
-        busy = {rank for rank, state in states.items() if state in ("running", "elsewhere")}
-        if writer.rank and 0 in states.keys() - busy:
-            return states[0] == "killed"
-        if not busy or time.monotonic() > deadline:
-            break
+    try:
+        (folder / f".attempt{writer.attempt}-reported").touch(exist_ok=not writer.rank)
+    except OSError:
+        return not writer.rank
+    while time.monotonic() < deadline and any(
+        each.ranks == writer.ranks and files.state() == "running"
+        for each, files in writers_in(folder).items()
+    ):
         time.sleep(0.05)
     return True
+
+
+def _has_crashed() -> bool:
+    """Python sets this as it prints the traceback."""
+    return hasattr(sys, "last_value")
 
 
 def _print(watched: Watched, report: Report) -> None:

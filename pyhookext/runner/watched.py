@@ -24,7 +24,14 @@ PAGE = "report.html"
 # The findings need a history, should the log fail. The log itself needs none.
 _HISTORY = 100
 _ENTRIES_OF_SINKS = ("record", "record_arguments", "record_recomputed", "begin_pass")
-_ENTRIES_OF_STEPS = ("before_call", "before_update", "after_update", "after_scaling", "end")
+_ENTRIES_OF_STEPS = (
+    "before_call",
+    "after_call",
+    "before_update",
+    "after_update",
+    "after_scaling",
+    "end",
+)
 
 
 class Watched:

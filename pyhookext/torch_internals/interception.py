@@ -5,25 +5,31 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from pyhookext.errors import leave_out_this_frame
 from pyhookext.torch_internals.compiler import never_compile_alone
 
 
-class ModuleCalls:
-    """Stands in for `nn.Module.__call__`, and calls back just before each call.
+class Around(NamedTuple):
+    """What to do before and after one call. An error that either returns is raised."""
 
-    An error that the callback returns is raised in place of the call.
+    before: Callable[[], Exception | None]
+    after: Callable[[], Exception | None]
+
+
+class ModuleCalls:
+    """Stands in for `nn.Module.__call__`, and calls back when that is looked up on a module.
 
     Torch's global pre-hook comes too late to add hooks for that very call, and makes
     torch.compile warn. A descriptor also leaves no frame of ours in a traceback.
     """
 
-    def __init__(self, callback: Callable[[nn.Module], Exception | None]) -> None:
+    def __init__(self, callback: Callable[[nn.Module], Around | None]) -> None:
         self._callback, self._call = callback, nn.Module.__call__
 
     def listen(self, on: bool) -> None:
@@ -34,10 +40,27 @@ class ModuleCalls:
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
         if module is None:
             return self._call
+        call = self._call.__get__(module, owner)
         # The compiler looks the method up without calling it.
-        if sys._getframe(1).f_code.co_name != "_initialize" and (error := self._callback(module)):
-            raise error
-        return self._call.__get__(module, owner)
+        if sys._getframe(1).f_code.co_name != "_initialize" and (around := self._callback(module)):
+            # Others, such as `generate`, look it up once and call it often.
+            return functools.partial(_call_within, around, call)
+        return call
+
+
+def _call_within(around: Around, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling():
+        return call(*args, **kwargs)
+    if objection := around.before():
+        raise objection
+    try:
+        result = call(*args, **kwargs)
+    except BaseException as error:
+        leave_out_this_frame(error)
+        raise
+    if objection := around.after():
+        raise objection
+    return result
 
 
 never_compile_alone(ModuleCalls.__get__)
@@ -68,8 +91,7 @@ def after_method(
         try:
             result = method(*args, **kwargs)
         except BaseException as error:
-            # Takes this frame out.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            leave_out_this_frame(error)
             raise
         callback(*args, **kwargs)
         return result
