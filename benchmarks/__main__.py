@@ -17,6 +17,7 @@ SUITES = (
     "reports",
     "findings",
     "runs",
+    "run",
     "capture",
     "channels",
     "store",
