@@ -105,7 +105,8 @@ def isolated(
     """Yields the module and fresh arguments. Whatever they do inside is undone."""
     if call.arguments is None:
         raise UnsupportedError(
-            "inside a compiled function, only tensors and strings are kept of the model's arguments"
+            "the model's arguments could not be copied. Inside a compiled function, only tensors "
+            "and strings can"
         )
     if sharding.is_distributed(model):
         raise UnsupportedError("the model is spread over several ranks")

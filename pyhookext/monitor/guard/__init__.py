@@ -1,13 +1,14 @@
 """Checks every step, decides whether it may be applied, and has the cause of a fault found."""
 
 import warnings
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from pyhookext.errors import Error, Notice, warn_without_raising
+from pyhookext.errors import Error, Notice, type_name, warn_without_raising
 from pyhookext.incidents.explain import with_batch
 from pyhookext.incidents.model_call import ModelCall
 from pyhookext.incidents.values import count_nonfinite
@@ -52,9 +53,8 @@ class Guard:
     def __init__(
         self, recorder: Recorder, reader: Reader, parameters: Parameters, policy: Policy
     ) -> None:
-        self._copied = self._recorder, self._reader, self.parameters, self.policy = (
-            recorder, reader, parameters, policy
-        )  # fmt: skip
+        self._recorder, self._reader = recorder, reader
+        self.parameters, self.policy = parameters, policy
         self.checks, self.incidents = Checks(recorder, reader, parameters), IncidentList(recorder)
         # Set for `explain=True`.
         self.calls: KeptCalls | None = None
@@ -63,7 +63,7 @@ class Guard:
         self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Guard, self._copied
+        return Guard, (self._recorder, self._reader, self.parameters, self.policy)
 
     def start(self, with_optimizer: bool) -> None:
         self.checks.make_room()
@@ -72,7 +72,7 @@ class Guard:
 
     def reset(self) -> None:
         self.incidents.kept = []
-        self._levels: dict[str, Level] = {}
+        self._levels: dict[str, Level] = defaultdict(Level)
         self._skipped_in_a_row = 0
         self._last_update: int | None = None
         # Whether non-finite steps are going through. Those after the first only follow from it.
@@ -100,13 +100,7 @@ class Guard:
         """`automatic` unless the user ends the step. A closure's later runs are not `first`."""
         outcome, model = self.checks.check(), self.parameters.model
         calls = self.calls.take(model) if self.calls else None
-        usual, own = None, _SOUND
-        if outcome.fault or (outcome.spoilt and self._last_update is not None):
-            in_pass = outcome.spoilt or any(x.site[1] in PASS_ATS for x in outcome.onsets)
-            own = _IN_ITS_PASS if in_pass else _IN_THE_GRADIENTS
-        elif first and (magnitude := outcome.magnitude):
-            usual = self._levels.setdefault(magnitude[0], Level()).usual_if_spike(magnitude[1])
-            own = _SOUND if usual is None else _SPIKE
+        own, usual = self._judge(outcome, first)
         severity, rank = own, None
         if automatic and self._agreement:
             severity, rank = self._agreement.gravest(own, model)
@@ -120,19 +114,29 @@ class Guard:
         self._spoiling = kind == "nonfinite" and action not in _STOPPING
         if action != "raise" and not (is_new and self.incidents.has_room(kind)):
             return SKIP if action == "skip" else None
-        incident = Incident(kind, step := self._recorder.step)
-        if own == severity or (own > _SPIKE and kind == "nonfinite"):
-            incident = self._investigate(outcome, usual, calls, optimizer)
-        elif rank is not None:
-            what = "a spike" if kind == "spike" else "NaN or infinity"
-            incident = replace(incident, summary=f"Rank {rank} met {what} in step {step}.")
+
+        incident = _reported_by(rank, kind, self._recorder.step)
+        if own == severity or own > _SPIKE:
+            incident = self._investigate(kind, outcome, usual, calls, optimizer)
         if own == _IN_THE_GRADIENTS and severity == _IN_ITS_PASS and not incident.phase:
             incident = replace(incident, notes=(f"It began on rank {rank}.",))
         held_back = automatic and action in _STOPPING and incident.phase != "update"
         incident = replace(incident, skipped=held_back, rank=_own_rank())
-        if held_back and kind == "nonfinite" and model is not None:
-            incident = incident.noting(*_spoilt_statistics(model))
+        if kind == "nonfinite":
+            self._last_update = None
+            incident = incident.noting(*_spoilt_statistics(model) if held_back and model else ())
         return self._act(self.incidents.add(incident), action, reason)
+
+    def _judge(self, outcome: Outcome, first: bool) -> tuple[int, float | None]:
+        """How grave this rank's step is, and for a spike the usual level."""
+        if outcome.fault or (outcome.spoilt and self._last_update is not None):
+            in_pass = outcome.spoilt or any(x.site[1] in PASS_ATS for x in outcome.onsets)
+            return _IN_ITS_PASS if in_pass else _IN_THE_GRADIENTS, None
+        if not (first and outcome.magnitude):
+            return _SOUND, None
+        at, value = outcome.magnitude
+        usual = self._levels[at].usual_if_spike(value)
+        return _SOUND if usual is None else _SPIKE, usual
 
     def _action(self, kind: str, automatic: bool) -> tuple[str, str]:
         """What to do, and why that is not what was asked for."""
@@ -157,6 +161,7 @@ class Guard:
 
     def _investigate(
         self,
+        kind: Kind,
         outcome: Outcome,
         usual: float | None,
         calls: list[ModelCall] | None,
@@ -168,17 +173,23 @@ class Guard:
             self._recorder.step, outcome, model, self.parameters, calls, optimizer,
             self._last_update, read,
         )  # fmt: skip
-        if usual is None:
-            incident, call = nonfinite_cause.find_cause(step)
-        else:
-            own = self.checks.figures(outcome)
-            incident, call = spike_cause.find_cause(step, usual, own, self._reader)
-        return with_batch(step.placed_in_the_step(incident, call), call, model)
+        try:
+            if usual is None:
+                incident, call = nonfinite_cause.find_cause(step)
+            else:
+                own = self.checks.figures(outcome)
+                incident, call = spike_cause.find_cause(step, usual, own, self._reader)
+            return with_batch(step.placed_in_the_step(incident, call), call, model)
+        # The step must be held back all the same, as when memory runs out here.
+        except Exception as error:
+            note = f"The search for the cause failed: {type_name(error)}: {error}"
+            return _reported_by(None, kind, step.number).noting(note)
 
     def _act(self, incident: Incident, action: str, reason: str) -> Objection:
         if action == "raise":
-            advice = reason or f"on_{incident.kind}='skip' or 'warn' lets training go on."
-            return IncidentError(str(incident.noting(advice)), incident)
+            if not reason and incident.phase not in ("weights", "update"):
+                reason = f"on_{incident.kind}='skip' or 'warn' lets training go on."
+            return IncidentError(str(incident.noting(*filter(None, [reason]))), incident)
         if action != "record" and incident.kind not in self._warned:
             self._warned.add(incident.kind)
             later = "Later incidents of this kind are in the monitor's report, with no warning."
@@ -192,6 +203,13 @@ class Guard:
         if self._agreement and self._agreement.ranks == "independent":
             return ["Each rank decides alone, since neither DDP nor FSDP shares this model."]
         return []
+
+
+def _reported_by(rank: int | None, kind: Kind, step: int) -> Incident:
+    """An incident of which nothing more is known."""
+    who = "The run" if rank is None else f"Rank {rank}"
+    what = "a spike" if kind == "spike" else "NaN or infinity"
+    return Incident(kind, step, f"{who} met {what} in step {step}.")
 
 
 def _own_rank() -> int | None:

@@ -1,5 +1,6 @@
 """Keeps what a replay needs of each of a step's calls of the model."""
 
+import contextlib
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -91,7 +92,9 @@ class _CallSink(Sink):
             return
         kept = ModelCall(name, random_state(device), given.with_gradients, autocast=given.autocast)
         if given.arguments:
-            kept.keep(*given.arguments)
+            # A container of the user's own may refuse to be copied. That costs only the replay.
+            with contextlib.suppress(Exception):
+                kept.keep(*given.arguments)
         if not given.in_graph:
             kept.caller = tracing.caller({})
         if not given.with_gradients:

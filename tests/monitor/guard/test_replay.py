@@ -101,6 +101,10 @@ def test_the_update():
             model(torch.ones(1, 8).half())[0, 0].backward()
             optimizer.step()
     assert summary(caught.value.incident) == (0, "update", "weight", None, ())
+    model(torch.ones(1, 8).half())[0, 0].backward()
+    with pytest.raises(FloatingPointError) as caught:
+        optimizer.step()
+    assert caught.value.incident.phase == "weights"
 
 
 def test_a_model_that_takes_nan_and_a_parameter_that_is_a_mask():
@@ -222,6 +226,24 @@ def test_a_replay_that_fails_says_so(how, through_parts):
     train(model, optimizer, sound(2))
     assert summary(mon.incidents[0]) == (1, None if through_parts else "forward", None, None, ())
     assert how in str(mon.incidents[0])
+
+
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+def test_odd_arguments_cost_only_the_replay():
+    model = Apply(lambda given: model.fc(given[0].to_dense() if given[0].is_sparse else given[0]))
+    model.fc = nn.Linear(8, 4)
+    optimizer, mon = watched(model, on_nonfinite="skip", explain=True)
+    x, y = batch(3)
+    nested = torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged)
+    given = [Pair(x, y), [x.to_sparse()], [x, nested], {0: x, "rest": (object(), len, nested)}]
+    train(model, optimizer, [(each, y) for each in given])
+    assert [each.phase for each in mon.incidents] == ["input"] * 4
+    assert "could not be copied" in str(mon.incidents[0])
+    assert mon.incidents[2].samples == mon.incidents[3].samples == (3,)
 
 
 def test_incidents_reach_the_log_the_report_and_a_resumed_run(tmp_path):
