@@ -1,4 +1,5 @@
 #include <stdexcept>
+#include <type_traits>
 
 #include "cuda/geometry.cuh"
 #include "cuda/kernels.h"
@@ -32,30 +33,39 @@ struct Input {
   __device__ __forceinline__ void read(int64_t first, int inside, double (&values)[kBatch]) const {
     uint64_t at[kBatch];
     offsets.find(kData, first, kThreads, at);
-    unsigned long long words[kBatch];
-    if (element_bytes == 8) fetch<unsigned long long>(at, inside, words);
-    if (element_bytes == 4) fetch<uint32_t>(at, inside, words);
-    if (element_bytes == 2) fetch<uint16_t>(at, inside, words);
-    if (element_bytes == 1) fetch<uint8_t>(at, inside, words);
+    // The dtype is asked once for the batch, since per element that would be most of the work.
+    if (dtype == DType::Float) return fetch<uint32_t, float>(at, inside, values);
+    if (dtype == DType::BFloat16) return fetch<uint16_t, BFloat16>(at, inside, values);
+    if (dtype == DType::Half) return fetch<uint16_t, Float16>(at, inside, values);
+    if (dtype == DType::Double) return fetch<unsigned long long, double>(at, inside, values);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) values[i] = i < inside ? value_of(words[i]) : NAN;
+    for (int i = 0; i < kBatch; ++i) values[i] = i < inside ? rare_value(data + at[i]) : NAN;
   }
 
  private:
-  template <class Word>
+  template <class Word, class T>
   __device__ __forceinline__ void fetch(const uint64_t (&at)[kBatch], int inside,
-                                        unsigned long long (&words)[kBatch]) const {
+                                        double (&values)[kBatch]) const {
+    Word words[kBatch];
+    // All ones is NaN in each of these dtypes.
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) words[i] = i < inside ? load<Word>(data + at[i]) : 0;
+    for (int i = 0; i < kBatch; ++i) words[i] = i < inside ? load<Word>(data + at[i]) : Word(-1);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if constexpr (std::is_same_v<T, Float16>) {
+        values[i] = widen(Float16{words[i]});
+      } else {
+        values[i] = static_cast<RealFor<T>>(bit_cast<T>(words[i]));
+      }
+    }
   }
 
-  __device__ __forceinline__ double value_of(unsigned long long word) const {
-    const auto low = static_cast<uint32_t>(word);
-    if (dtype == DType::Float) return bit_cast<float>(low);
-    if (dtype == DType::Double) return bit_cast<double>(word);
-    if (dtype == DType::BFloat16) return float(BFloat16{static_cast<uint16_t>(low)});
-    if (dtype == DType::Half) return widen(Float16{static_cast<uint16_t>(low)});
-    return wide ? decode<double>(dtype, word) : decode<float>(dtype, low);
+  __device__ __noinline__ double rare_value(const char* at) const {
+    const unsigned long long word = element_bytes == 8   ? load<unsigned long long>(at)
+                                    : element_bytes == 4 ? load<uint32_t>(at)
+                                    : element_bytes == 2 ? load<uint16_t>(at)
+                                                         : load<uint8_t>(at);
+    return wide ? decode<double>(dtype, word) : decode<float>(dtype, static_cast<uint32_t>(word));
   }
 };
 
@@ -74,13 +84,27 @@ struct Shared {
   Difference slots[kMergeSlots];
 };
 
-__device__ __forceinline__ double add_value(OperandSums& sums, double value, bool is_first) {
-  if (is_first) sums.shift = value * sums.scale;
+__device__ __forceinline__ bool both_finite(double a, double b) {
+  return fabs(a) < INFINITY && fabs(b) < INFINITY;
+}
+
+__device__ __forceinline__ double add_value(OperandSums& sums, double value) {
   const double x = fma(value, sums.scale, -sums.shift);
   sums.shifted += x;
   sums.squares = fma(x, x, sums.squares);
-  sums.largest = fmax(sums.largest, fabs(value));
   return x;
+}
+
+// What only a thread's first batch, or float64 values, need: a shift, and the range.
+__device__ __forceinline__ void prepare(PairSums& sums, const double (&a)[kBatch],
+                                        const double (&b)[kBatch]) {
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    if (!both_finite(a[i], b[i])) continue;
+    if (sums.finite == 0) sums.a.shift = a[i] * sums.a.scale, sums.b.shift = b[i] * sums.b.scale;
+    sums.a.largest = greater(sums.a.largest, fabs(a[i]));
+    sums.b.largest = greater(sums.b.largest, fabs(b[i]));
+  }
 }
 
 // Adds this thread's share to empty `sums`, and returns the first place of its largest gap.
@@ -96,14 +120,15 @@ __device__ __forceinline__ int64_t add_share(const Params& params, PairSums& sum
     params.a.read(first, inside, a);
     params.b.read(first, inside, b);
     params.places.find(kData, first, kThreads, places);
+    if (sums.finite == 0 || params.a.wide || params.b.wide) prepare(sums, a, b);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (!(fabs(a[i]) < INFINITY && fabs(b[i]) < INFINITY)) {
+      if (!both_finite(a[i], b[i])) {
         sums.mismatched += a[i] != b[i] && (a[i] == a[i] || b[i] == b[i]);
         continue;
       }
-      const bool is_first = sums.finite++ == 0;
-      const double x = add_value(sums.a, a[i], is_first), y = add_value(sums.b, b[i], is_first);
+      ++sums.finite;
+      const double x = add_value(sums.a, a[i]), y = add_value(sums.b, b[i]);
       sums.products = fma(x, y, sums.products);
       const double gap = fabs(a[i] - b[i]), scaled = gap * sums.gap.scale;
       sums.gap.squares = fma(scaled, scaled, sums.gap.squares);

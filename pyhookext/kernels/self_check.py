@@ -126,6 +126,7 @@ def _differences_agree(values: Tensor, device: torch.device, workspace: Tensor) 
     for a, b in (
         (values, values.flip(0).bfloat16()),
         (values.double().mul(1e200).T, values.half().T.contiguous()),
+        (values[:99].nan_to_num(0, 0, 0).char(), values[:99]),
     ):
         native.difference(a.to(device), b.to(device), words, workspace)
         pairs = zip(Record.read(words), Record.read(difference_in_torch(a, b)), strict=True)
