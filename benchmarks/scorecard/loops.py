@@ -270,6 +270,17 @@ def large_targets(watch: Watch) -> None:
 
 
 @sound
+def logits_before_a_sigmoid(watch: Watch) -> None:
+    model = nn.Sequential(MLP(), nn.Sigmoid())
+
+    def loss_at(_: int) -> Tensor:
+        x = batch()[0]
+        return functional.binary_cross_entropy(model(x), (x[:, :4] > 0).float())
+
+    train(adam(watch, model), loss_at, 80)
+
+
+@sound
 def long_tailed_inputs(watch: Watch) -> None:
     model = MLP()
 

@@ -12,9 +12,8 @@ from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.reader import Reader
 from pyhookext.monitor.recorder import Recorder
 from pyhookext.monitor.transfers import Transfers
-from pyhookext.record.merge import merge
 from pyhookext.record.record import Record, SiteInfo
-from pyhookext.record.rows import SiteRows
+from pyhookext.record.rows import SiteRows, places_before
 from pyhookext.reports.findings import spikes
 
 # A shorter history cannot hold a spike together with the steps on both sides of it.
@@ -41,11 +40,11 @@ class PastSpikes:
         if recorder.paused:
             return
         self._unread += 1
-        tables = [table for (_, training), table in recorder.tables.items() if training]
-        if length < _SHORTEST_HISTORY or any(is_capturing(each.device) for each in tables):
-            return
         self._transfers.poll()
-        if self._unread < length or not tables:
+        if self._unread < length or length < _SHORTEST_HISTORY:
+            return
+        tables = [x for (_, training), x in recorder.tables.items() if training and x.rings()]
+        if not tables or any(is_capturing(each.device) for each in tables):
             return
         self._unread = min(_OVERLAP, length // 2 + spikes.FALLS_WITHIN // 2)
         parts = [[table.states(), *table.rings()] for table in tables]
@@ -59,17 +58,20 @@ class PastSpikes:
     def _read(
         self, layout: list[tuple[SiteTable, int, list[SiteInfo]]], tensors: list[Tensor]
     ) -> None:
-        blank, parts, rest = self._reader.blank(), [], iter(tensors)
+        infos, totals, histories, rest = [], [], [], iter(tensors)
         for table, count, sites in layout:
             states, *rings = (next(rest) for _ in range(count))
-            start = 0
-            for ring in (each for each in rings if len(each)):
-                rows = slice(start, start := start + len(ring))
-                history = _unrolled(ring, states[rows, site_state.ENTRIES], table.real)
-                totals = moments.as_float64(states[rows, site_state.ENDED], table.real)
-                record = Record.blank(blank.run, blank.chosen, sites[rows])
-                parts.append(replace(record, totals=totals.contiguous(), history=history))
-        peaks = spikes.peaks(merge(blank, *parts))
+            pages = states[: sum(map(len, rings))].split([len(each) for each in rings])
+            for ring, page in zip(rings, pages, strict=True):
+                histories.append(_unrolled(ring, page[:, site_state.ENTRIES], table.real))
+                totals.append(moments.as_float64(page[:, site_state.ENDED], table.real))
+            infos += sites[: sum(map(len, rings))]
+        # Unlike a merge, this sorts nothing, which would take longer than the search.
+        blank = self._reader.blank()
+        record = Record.blank(blank.run, blank.chosen, infos)
+        peaks = spikes.peaks(
+            replace(record, totals=torch.cat(totals), history=SiteRows.joined(histories))
+        )
 
         events, every = self._recorder.events, blank.run.every
         known = [each.step for each in events if each.topic == spikes.TOPIC]
@@ -84,7 +86,8 @@ class PastSpikes:
 
 def _unrolled(ring: Tensor, written: Tensor, real: torch.dtype) -> SiteRows:
     length = ring.size(1)
-    counts, ages = written.clamp(max=length), torch.arange(length, device="cpu")
-    site, age = (ages < counts[:, None]).nonzero().unbind(1)
-    entries = ring[site, ((written - counts)[site] + age) % length]
+    counts = written.clamp(max=length)
+    sites = torch.repeat_interleave(counts)
+    places = sites * length + places_before(written, counts) % length
+    entries = ring.flatten(0, 1).index_select(0, places)
     return SiteRows(counts, entries[:, 0], moments.as_float64(entries[:, 1:], real))

@@ -70,6 +70,7 @@ def test_faults_in_other_architectures():
         "lbfgs",
         "sparse_embeddings",
         "large_targets",
+        "logits_before_a_sigmoid",
     ],
 )
 def test_a_sound_run_raises_no_alarm(name):

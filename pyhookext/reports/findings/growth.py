@@ -12,7 +12,7 @@ from torch import Tensor
 from pyhookext.kernels import moments
 from pyhookext.record.record import Record
 from pyhookext.record.rows import integers
-from pyhookext.reports.findings.columns import activations
+from pyhookext.reports.findings.columns import activations, has_weights
 from pyhookext.reports.findings.finding import Finding, found
 from pyhookext.statistics.figures import figure
 
@@ -22,7 +22,7 @@ _LEVELS, _LATEST, _FEWEST_STEPS = 12, 72, 8
 # docs/findings.md has the measurements behind these.
 _RISE, _RISE_OF_LAST_THIRD, _DIP = 8, 1.3, 0.9
 # Layers that start small, or at zero, rightly grow by any factor until their values are near 1.
-_LEAST_RMS, _USUAL_RMS = 2, 0.1
+_LEAST_RMS, _USUAL_RMS = 2, 0.15
 _PAST_PEERS, _PAST_ITSELF = 5, 20
 # Once its gradient has fallen this far, the loss has no use for an output that is this large.
 _NO_ERROR, _SURE_LOGITS = 1e-3, 20
@@ -34,6 +34,9 @@ def growth(record: Record) -> Iterator[Finding]:
     if not places:
         return
     findings: dict[int, Finding] = {}
+    # A Softmax or a Sigmoid may follow the logits.
+    weighted = [n for n, x in enumerate(places) if has_weights(record, record.sites[x].name)]
+    head = (weighted or [-1])[-1]
     for last in (None, _LATEST) if max(lengths) > _LATEST else (None,):
         levels, steps = _levels(record, places, "rms", last)
         rising = _rising(levels)
@@ -44,8 +47,8 @@ def growth(record: Record) -> Iterator[Finding]:
             past_itself = final >= _PAST_ITSELF * max(base, _USUAL_RMS)
             if not (past_itself or final >= _PAST_PEERS * peers[n]) or n in findings:
                 continue
-            fast = final >= 2 * float(levels[n, -1 - _LEVELS // 3]) and finals[-1] >= _SURE_LOGITS
-            if final <= 2 * finals[-1] and _is_fitting(record, places[-1], last, start, fast):
+            fast = final >= 2 * float(levels[n, -1 - _LEVELS // 3]) and finals[head] >= _SURE_LOGITS
+            if final <= 2 * finals[head] and _is_fitting(record, places[head], last, start, fast):
                 continue
             since = int(steps[n, start])
             beside = f", beside {peers[n]:.3g} in its peers" * (final >= _PAST_PEERS * peers[n])

@@ -74,14 +74,21 @@ def peaks(record: Record) -> list[Peak]:
     forward = floats(record, *ats)
     losses = {place for place in forward if "scalar" in record.sites[place].remarks}
     found = _peaks(record, [place for place in forward if place not in losses], "rms")
-    found += _peaks(record, sorted(losses), "rms", noisy=True)
-    # A branch's gradient may leap a hundredfold in peace, so all of them together must spike.
-    gradients = floats(record, *GRADIENT_ATS)
-    steps, norms = over_sites(record, gradients, "l1", "sum")
+    return [*found, *_peaks(record, sorted(losses), "rms", noisy=True), *_gradient_peaks(record)]
+
+
+def _gradient_peaks(record: Record) -> list[Peak]:
+    """A branch's gradient may leap a hundredfold in peace, so all of them together must spike."""
+    places = floats(record, *GRADIENT_ATS)
+    steps, norms = over_sites(record, places, "l1", "sum")
     columns = _standing_out(norms[None], integers([len(steps)]), noisy=True)[1]
-    if spiking := set(steps[columns].tolist()):
-        found += [each for each in _peaks(record, gradients, "l1") if each.step in spiking]
-    return found
+    if not (spiking := set(steps[columns].tolist())):
+        return []
+    # A model that has converged makes a rare mistake, which is no worse than its first ones.
+    entry = record.index[in_execution_order(record, (record.sites[n].site for n in places))[0]]
+    rises, new_highs = ({x.step for x in _peaks(record, [entry], "l1", y)} for y in (False, True))
+    spiking -= rises - new_highs
+    return [each for each in _peaks(record, places, "l1") if each.step in spiking]
 
 
 def peak_event(episode: list[Peak]) -> RunEvent:
