@@ -26,6 +26,18 @@ def settings(ours: nn.Module, theirs: nn.Module) -> dict[str, str]:
     return {x: f"Its {x} is {a[x]!r}, and the reference's is {b[x]!r}." for x in differing}
 
 
+def other_eps(ours: nn.Module, theirs: nn.Module) -> str | None:
+    has_eps = any(name in vars(ours) for name in ("eps", *_SYNONYMS))
+    return settings(ours, theirs).get("eps") if has_eps else None
+
+
+def other_type(ours: nn.Module, theirs: nn.Module) -> Iterator[str]:
+    """Layers with weights are often of other types by design."""
+    a, b = (type(each).__name__ for each in (ours, theirs))
+    if a != b and not (own_weights(ours) and own_weights(theirs)):
+        yield f"It is {a}, and the reference's is {b}."
+
+
 def _settings(module: nn.Module) -> dict[str, Any]:
     def is_plain(value: object) -> bool:
         return all(map(is_plain, value)) if type(value) is tuple else isinstance(value, _PLAIN)
@@ -35,7 +47,7 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 
 
 def mode(ours: nn.Module, theirs: nn.Module | None) -> Iterator[str]:
-    if depends_on_mode(ours) and ours.training != (theirs is not None and theirs.training):
+    if _depends_on_mode(ours) and ours.training != (theirs is not None and theirs.training):
         yield (
             "It is in train mode. Call eval() on the candidate."
             if ours.training
@@ -43,7 +55,7 @@ def mode(ours: nn.Module, theirs: nn.Module | None) -> Iterator[str]:
         )
 
 
-def depends_on_mode(module: nn.Module) -> bool:
+def _depends_on_mode(module: nn.Module) -> bool:
     words = " ".join([type(module).__name__, *vars(module)]).lower()
     return "drop" in words or "track_running_stats" in words
 
@@ -58,9 +70,9 @@ class Weights:
         self, ours: nn.Module, theirs: nn.Module, layouts: tuple[Layout, Layout]
     ) -> Iterator[str]:
         a, b = _as_linear(ours, layouts[0]), _as_linear(theirs, layouts[1])
-        if "bias" in b and "bias" not in a and b["bias"].any():
+        if a and "bias" in b and "bias" not in a and b["bias"].any():
             yield "It has no bias, and the reference's has one."
-        if "bias" in a and "bias" not in b and a["bias"].any():
+        if b and "bias" in a and "bias" not in b and a["bias"].any():
             yield "It has a bias, and the reference's has none."
         for name in (x for x in a if x in b and a[x].shape == b[x].shape and a[x].numel()):
             if found := self._difference(a[name], b[name].to(a[name].device)):
@@ -69,6 +81,8 @@ class Weights:
     def _difference(self, ours: Tensor, theirs: Tensor) -> str | None:
         if _equal(ours, theirs):
             return None
+        if not ours.isfinite().all():
+            return "holds NaN or infinity"
         for dtype in (torch.bfloat16, torch.float16):
             if _equal(ours, theirs.to(dtype).to(theirs.dtype)):
                 return f"is the reference's rounded to the dtype {dtype_name(dtype)}"

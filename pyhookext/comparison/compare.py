@@ -17,6 +17,7 @@ from pyhookext.comparison.precision import checked_precision
 from pyhookext.comparison.recast import Recipe, roundings
 from pyhookext.comparison.result import Comparison
 from pyhookext.comparison.search import Options, Search
+from pyhookext.comparison.settling import settle
 from pyhookext.comparison.subject import Subject
 from pyhookext.comparison.verdict import verdict
 from pyhookext.errors import InvalidTypeError, InvalidValueError
@@ -69,7 +70,7 @@ def compare(
         stack.enter_context(_plain_kernels(promote))
         search = Search(ours, theirs, kept, options)
         outputs = Outputs(search)
-        search.settle()
+        settle(search)
         return verdict(search, Blame(search), outputs, backward)
 
 

@@ -28,6 +28,7 @@ from pyhookext.torch_internals.tracing import op_name, written_arguments
 Overwritten = dict[int, tuple[UntypedStorage, UntypedStorage]]
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "linear", "matmul", "grouped_mm")
+_DRAWS = ("bernoulli", "native_dropout", "rand", "normal", "uniform", "multinomial", "exponential")
 _CUDNN_PRODUCTS = ("convolution", "cudnn_rnn", "mkldnn_rnn_layer")
 
 
@@ -51,6 +52,8 @@ class Dataflow(EagerDispatchMode):
         self.running = [""]
         # How many matrix products and convolutions ran in each precision.
         self.products: Counter[Precision] = Counter()
+        # The modules that have drawn random numbers, in order.
+        self.drawing: dict[str, None] = {}
         self._overwritten = overwritten
         self._contents: WeakKeyDictionary[UntypedStorage, _Contents] = WeakKeyDictionary()
 
@@ -126,6 +129,8 @@ class Dataflow(EagerDispatchMode):
 
     def _precision(self, op: Any, tensors: list[Tensor]) -> Precision:
         name, found = _described(op)
+        if name.startswith(_DRAWS):
+            self.drawing[self.running[-1]] = None
         for each in tensors:
             is_weight = each.dtype is torch.int8 and each.dim() > 1 and not self._made(each)
             found = max(found, INT8 if is_weight else precision_of(each.dtype))

@@ -1,45 +1,51 @@
 """A badly wrong value resembles nothing. Its place in the graph pairs it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from pyhookext.comparison.pairing import RELATED, Pair, Pairing
 from pyhookext.comparison.values import Key
 
+# Only so many unpaired values after the last good pair are looked at.
+_NEAREST = 64
 
-def guesses(pairing: Pairing, wrong: Iterable[Pair], barred: Collection[Key]) -> Iterator[Pair]:
-    """Pairs on the way to each wrong one, the likeliest first. The `barred` keys get none."""
-    places = [{key: n for n, key in enumerate(side.trace)} for side in pairing.sides]
+
+def guesses(
+    pairing: Pairing, wrong: Iterable[Pair], allowed: Callable[[Pair], bool]
+) -> Iterator[Pair]:
+    """Pairs on the way to each wrong one, the likeliest first."""
     counterparts: dict[Key, set[Key]] = {}
     for each in pairing.pairs:
         counterparts.setdefault(each.candidate.key, set()).add(each.reference.key)
     for pair in wrong:
         ours, theirs = (
-            sorted(claims.span(part.key)[0], key=order.__getitem__)
-            for claims, part, order in zip(pairing.claims, pair, places, strict=True)
+            sorted(claims.span(part.key)[0], key=side.places.__getitem__)[:_NEAREST]
+            for side, claims, part in zip(pairing.sides, pairing.claims, pair, strict=True)
         )
-        ours = [x for x in ours if pairing.candidate.trace[x].origin not in barred]
-        named = [(key, key) for key in ours if key.at == "output" and key in theirs]
-        inputs = tuple(part.key._replace(at="input", path="") for part in pair)
-        of_leaves = all(
-            part.key.at == "output" and not any(side.subject.modules[part.key.module].children())
-            for side, part in zip(pairing.sides, pair, strict=True)
-        )
-        fed = [inputs] * (of_leaves and inputs[0] in ours and inputs[1] in theirs)
         yield from (
-            _at_one_boundary(pairing, named)
-            or _first_steps(pairing, ours, theirs, counterparts)
-            or _at_one_boundary(pairing, fed)
+            list(filter(allowed, _namesakes(pairing, ours, theirs)))
+            or list(filter(allowed, _first_steps(pairing, ours, theirs, counterparts)))
+            or list(filter(allowed, _extra_step(pairing, pair, ours, theirs)))
         )
 
 
-def _at_one_boundary(pairing: Pairing, keys: Iterable[tuple[Key, ...]]) -> list[Pair]:
-    """One model may pass on a tensor where the other makes a new one, as dropout does."""
-    found = []
-    for a, b in keys:
-        ours, theirs = pairing.candidate.trace[a], pairing.reference.trace[b]
-        if not (ours.alias_of and theirs.alias_of):
-            found += pairing.ways(a, b)[:1]
-    return found
+def _namesakes(pairing: Pairing, ours: list[Key], theirs: list[Key]) -> Iterator[Pair]:
+    for key in ours:
+        if key.at == "output" and key in theirs:
+            is_new = not all(side.trace[key].alias_of for side in pairing.sides)
+            yield from pairing.ways(key, key)[:is_new]
+
+
+def _extra_step(pairing: Pairing, pair: Pair, ours: list[Key], theirs: list[Key]) -> list[Pair]:
+    """What goes into a layer, where the reference's layer gets a paired value unchanged."""
+    a, b = (part.key._replace(at="input", path="") for part in pair)
+    are_layers = not any(
+        any(x.owner(y.key).children()) for x, y in zip(pairing.sides, pair, strict=True)
+    )
+    if not (are_layers and a in ours and b in theirs):
+        return []
+    origin = pairing.candidate.trace[a].origin
+    is_extra = origin in ours and pairing.reference.trace[b].origin not in theirs
+    return pairing.ways(origin, b)[:is_extra]
 
 
 def _first_steps(
@@ -59,7 +65,9 @@ def _first_steps(
         for b in (x for x in theirs if starts[x] == wanted):
             same_kind = candidate.kind(a) == reference.kind(b)
             aliases = bool(value.alias_of) + bool(reference.trace[b].alias_of)
-            if aliases and not (aliases == 1 and same_kind and a.at == b.at == "output"):
+            # A layer that passes its input on stands for one of its kind, and Identity for any.
+            stands_in = a.at == b.at == "output" and (same_kind or candidate.kind(a) == "Identity")
+            if aliases > stands_in:
                 continue
             for pair in pairing.ways(a, b, sliced=not aliases):
                 ranked.append(((min(pairing.distance(pair), RELATED), not same_kind), pair))

@@ -17,8 +17,8 @@ class Kept:
         self._items: dict[Hashable, Tensor | Path] = {}
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
-    def __contains__(self, name: Hashable) -> bool:
-        return name in self._items
+    def get(self, name: Hashable) -> Tensor | None:
+        return self[name] if name in self._items else None
 
     def __getitem__(self, name: Hashable) -> Tensor:
         item = self._items[name]

@@ -64,13 +64,15 @@ def reshapes_to(a: Shape, b: Shape) -> bool:
     return max(x) == max(y) and (x <= y or y <= x)
 
 
-def layouts(shape: Shape, others: Collection[Shape]) -> list[Layout]:
+def layouts(shape: Shape, others: Collection[Shape], *, of_weight: bool) -> list[Layout]:
     """The whole tensor, and each other layout of it that has the shape of one of the `others`."""
     by_size: dict[int, list[Shape]] = {}
     for each in others:
         by_size.setdefault(math.prod(each), []).append(each)
     found = [WHOLE]
-    for part in (WHOLE, *_slices(shape, by_size)):
+    # Features come last, but first in a weight and second in an image.
+    dims = {len(shape) - 1, 0 if of_weight else int(len(shape) > 2) or len(shape) - 1}
+    for part in (WHOLE, *_slices(shape, sorted(dims) if shape else (), by_size)):
         peers = by_size.get(math.prod(part.shape(shape)), [])
         for order in _orders(part.shape(shape)) if peers else ():
             layout = part._replace(order=order)
@@ -79,9 +81,8 @@ def layouts(shape: Shape, others: Collection[Shape]) -> list[Layout]:
     return found
 
 
-def _slices(shape: Shape, sizes: Collection[int]) -> Iterator[Layout]:
-    """Features come last, but second in an image."""
-    for dim in {len(shape) - 1, 1 if len(shape) > 2 else len(shape) - 1} - {-1}:
+def _slices(shape: Shape, dims: Collection[int], sizes: Collection[int]) -> Iterator[Layout]:
+    for dim in dims:
         width = shape[dim]
         for size in sizes:
             length, rest = divmod(size * width, math.prod(shape))

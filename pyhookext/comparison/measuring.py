@@ -1,6 +1,6 @@
 """Runs the reference on the candidate's values, so that each error is local to one step."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -24,10 +24,9 @@ _TRUTH = Recipe(torch.float64, throughout=True)
 _MOST_ROUNDING = 0.01
 
 
-def forcing(pairing: Pairing, kept: Kept, look: Look, pairs: Iterable[Pair] | None = None) -> Visit:
-    by_key: dict[Key, list[Pair]] = {}
-    for pair in pairing.pairs if pairs is None else pairs:
-        by_key.setdefault(pair.reference.key, []).append(pair)
+def forcing(pairing: Pairing, kept: Kept, look: Look = lambda *_: True) -> Visit:
+    """Overwrites each paired value of the reference with the candidate's."""
+    by_key = pairing.by_reference
 
     def visit(key: Key, tensor: Tensor, _: Value | None) -> Tensor | None:
         if key not in by_key:
@@ -104,7 +103,7 @@ class Meter:
 
         def look(pair: Pair, ours: Tensor, theirs: Tensor) -> bool:
             if pair in precisions:
-                rounded = self._kept[pair] if pair in self._kept else None
+                rounded = self._kept.get(pair)
                 if rounded is not None and rounded.shape != theirs.shape:
                     rounded = None
                 exact = not self.no_float64

@@ -1,22 +1,18 @@
-"""Finds which of the candidate's values is which of the reference's.
-
-A wrong pair can raise a false alarm, which `search` clears. It cannot hide a fault, since the
-results are always paired.
-"""
+"""Pairs of a value in the candidate and one in the reference, no part of either used twice."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from pyhookext.comparison.layouts import WHOLE, Shape, reshapes_to
 from pyhookext.comparison.sketches import Part, Sketches, mutually_nearest
 from pyhookext.comparison.subject import Subject
 from pyhookext.comparison.values import Key, Trace, upstream
-from pyhookext.comparison.weights import Fingerprint, common_dtype, fingerprint, main_weight
 
 # Distances between sketches: the same but for drift, and a correlation of one half.
 CLOSE, RELATED = 0.05, 1.0
@@ -43,8 +39,15 @@ class Side:
     def parts(self, key: Key) -> list[Part]:
         return [Part(key, each) for each in self.sketches.layouts(key)]
 
+    def owner(self, key: Key) -> nn.Module:
+        return self.subject.modules[self.trace[key].owner]
+
     def kind(self, key: Key) -> str:
-        return type(self.subject.modules[self.trace[key].owner]).__name__
+        return type(self.owner(key)).__name__
+
+    @cached_property
+    def places(self) -> dict[Key, int]:
+        return {key: place for place, key in enumerate(self.trace)}
 
     @cached_property
     def distinct(self) -> list[Key]:
@@ -81,6 +84,7 @@ class Pairing:
         self.sides = self.candidate, self.reference = candidate, reference
         self.claims = self.of_candidate, self.of_reference = Claims(candidate), Claims(reference)
         self.pairs: list[Pair] = []
+        self.by_reference: dict[Key, list[Pair]] = {}
         for pair in pairs:
             self.add(pair)
 
@@ -95,7 +99,13 @@ class Pairing:
         for claims, part in zip(self.claims, pair, strict=True):
             claims.parts.setdefault(part.key, []).append(part)
         self.pairs.append(pair)
+        self.by_reference.setdefault(pair.reference.key, []).append(pair)
         return True
+
+    def before(self, pair: Pair) -> list[Pair]:
+        """The pairs whose values the reference computes this one from."""
+        _, starts = self.of_reference.span(pair.reference.key)
+        return [each for key in starts for each in self.by_reference[key]]
 
     def distance(self, pair: Pair) -> float:
         a, b = (side.sketches.features([x]) for side, x in zip(self.sides, pair, strict=True))
@@ -145,67 +155,3 @@ class Pairing:
             for side, part in zip(self.sides, pair, strict=True)
         )
         return a == b
-
-
-class Matcher:
-    """Pairs by values first. Past a gross fault they match nothing, and weights and names do."""
-
-    def __init__(self, candidate: Subject, reference: Subject) -> None:
-        self._dtype = common_dtype(candidate.model, reference.model)
-        self._fingerprints: dict[tuple[str, str], Fingerprint | None] = {}
-
-    def extend(self, pairing: Pairing, allowed: Callable[[Pair], bool]) -> None:
-        sides = pairing.sides
-        wholes = [[Part(key) for key in side.distinct] for side in sides]
-        for _, pair in list(pairing.alike(wholes[0], wholes[1], CLOSE)):
-            if allowed(pair):
-                pairing.add(pair)
-        ours, theirs = ([x for key in side.distinct for x in side.parts(key)] for side in sides)
-        proposals = [
-            *pairing.alike(wholes[0], theirs, RELATED),
-            *pairing.alike(ours, wholes[1], RELATED),
-        ]
-        for weight, modules in ((0.5, self._by_weights(pairing)), (0.7, _by_names(pairing))):
-            for pair in _at_boundaries(pairing, modules):
-                proposals.append((weight * pairing.distance(pair), pair))
-        for _, pair in sorted(proposals, key=lambda each: round(each[0], 4)):
-            if allowed(pair):
-                pairing.add(pair)
-
-    def _by_weights(self, pairing: Pairing) -> dict[str, str]:
-        """Modules that share their weights with others, as fresh norms do, go in order."""
-        groups: dict[Fingerprint | None, tuple[list[str], list[str]]] = {}
-        for place, (side, claims) in enumerate(zip(pairing.sides, pairing.claims, strict=True)):
-            loose = (x.module for x in side.distinct if x.at == "output" and x not in claims)
-            for name in dict.fromkeys(loose):
-                groups.setdefault(self._fingerprint(side.subject, name), ([], []))[place].append(
-                    name
-                )
-        even = (
-            names for known, names in groups.items() if known and len(names[0]) == len(names[1])
-        )
-        return {a: b for names in even for a, b in zip(*names, strict=True)}
-
-    def _fingerprint(self, subject: Subject, name: str) -> Fingerprint | None:
-        if (subject.role, name) not in self._fingerprints:
-            weight = main_weight(subject.modules[name])
-            found = None if weight is None else fingerprint(weight, self._dtype)
-            self._fingerprints[subject.role, name] = found
-        return self._fingerprints[subject.role, name]
-
-
-def _by_names(pairing: Pairing) -> dict[str, str]:
-    ours, theirs = (side.subject.modules for side in pairing.sides)
-    return {x: x for x, module in ours.items() if x and type(module) is type(theirs.get(x))}
-
-
-def _at_boundaries(pairing: Pairing, modules: Mapping[str, str]) -> Iterator[Pair]:
-    """The free values that go into or come out of modules that are counterparts."""
-    ours, theirs = (side.trace for side in pairing.sides)
-    for key, value in ours.items():
-        other = key._replace(module=modules.get(key.module, key.module))
-        if key.module in modules and other in theirs:
-            a, b = value.origin, theirs[other].origin
-            is_free = a not in pairing.of_candidate.parts and b not in pairing.of_reference.parts
-            if is_free and a in ours and b in theirs and not value.is_discrete:
-                yield from pairing.ways(a, b)[:1]

@@ -8,9 +8,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from pyhookext.comparison.precision import FLOAT32, precision_of
+from pyhookext.incidents.model_call import TensorCopier
 from pyhookext.torch_internals.modes import without_modes
 
 _CASTS = {"float", "half", "bfloat16"}
@@ -23,7 +25,8 @@ _QUANTISED = {"linear", "addmm", "conv1d", "conv2d", "conv3d", "lstm", "gru", "l
 _QUANTISED |= {"gru_cell", "conv_transpose1d", "conv_transpose2d", "multi_head_attention_forward"}
 # These refuse a mixture of dtypes.
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum", *_QUANTISED}
-_PRODUCTS |= {"scaled_dot_product_attention", "grid_sample"}
+_ATTENTION = "scaled_dot_product_attention"
+_PRODUCTS |= {_ATTENTION, "grid_sample"}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 # The most elements of a linear layer's weight that are cast at once.
@@ -31,7 +34,7 @@ _BLOCK = 2**20
 
 
 class Recipe(NamedTuple):
-    """The weights get `dtype`. With `throughout` so does every float, despite casts and autocast."""
+    """The weights get `dtype`. With `throughout` so does every float, even under autocast."""
 
     dtype: torch.dtype
     throughout: bool
@@ -75,6 +78,8 @@ class Recast(TorchFunctionMode):
         super().__init__()
         self._dtype, self._throughout, self._quantise = recipe
         self._weights = weights
+        # The ops that turned out to have no float64 kernel.
+        self.in_float32: set[str] = set()
         self._casts: WeakKeyDictionary[UntypedStorage, Callable[[], Tensor]] = WeakKeyDictionary()
 
     def casting_again_in_backward(self) -> contextlib.AbstractContextManager[Any]:
@@ -120,7 +125,8 @@ class Recast(TorchFunctionMode):
         flat = [y for x in (*args, *kwargs.values()) for y in (x if type(x) is list else [x])]
         is_mixed = name in _PRODUCTS and len({x.dtype for x in flat if torch.is_tensor(x)}) > 1
         if not (self._throughout or is_mixed or any(id(x) in self._weights for x in flat)):
-            return func(*args, **kwargs)
+            with self._unfused(name):
+                return func(*args, **kwargs)
         in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
         def convert(each: Any) -> Any:
@@ -132,8 +138,26 @@ class Recast(TorchFunctionMode):
             return _quantised(each) if self._quantise and name in _QUANTISED else each
 
         args = (*args[:in_place], *map(convert, args[in_place:]))
-        result = func(*args, **{k: x if k == "out" else convert(x) for k, x in kwargs.items()})
-        return self._cast(result) if self._throughout and not in_place else result
+        kwargs = {key: x if key == "out" else convert(x) for key, x in kwargs.items()}
+        if in_place or not self._throughout:
+            with self._unfused(name):
+                return func(*args, **kwargs)
+        try:
+            return self._cast(func(*args, **kwargs))
+        except RuntimeError as error:
+            if self._dtype is not torch.float64 or "Double" not in str(error):
+                raise
+        self.in_float32.add(name.strip("_"))
+        return _in_float32(func, args, kwargs)
+
+    def _unfused(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        """Fused attention keeps its scores in float32. The other model's may round them."""
+        is_attention = name in (_ATTENTION, "multi_head_attention_forward")
+        return (
+            _eager_attention()
+            if is_attention and self._dtype.itemsize == 2
+            else contextlib.nullcontext()
+        )
 
     def _is_large(self, weight: Tensor) -> bool:
         return id(weight) in self._weights and weight.dim() == 2 and weight.numel() > 4 * _BLOCK
@@ -178,6 +202,32 @@ def _without_autocast() -> Iterator[None]:
         for kind in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+@contextlib.contextmanager
+def _eager_attention() -> Iterator[None]:
+    """Torch keeps this setting with CUDA's, but it holds on every device."""
+    settings = torch.backends.cuda
+    before = settings.fp16_bf16_reduction_math_sdp_allowed()
+    settings.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        settings.allow_fp16_bf16_reduction_math_sdp(before)
+
+
+def _in_float32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A float32 run would round just as this does, so the result is moved by a few roundings."""
+
+    def widened(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        steps = torch.arange(tensor.numel(), dtype=torch.float64, device=tensor.device)
+        return tensor * (1 + 4 * FLOAT32.epsilon * steps.square().cos().view(tensor.shape))
+
+    narrowed = TensorCopier(lambda x: x.float() if x.is_floating_point() else x)
+    return TensorCopier(widened)(func(*narrowed(args), **narrowed(kwargs)))
 
 
 def _quantised(value: Any) -> Any:

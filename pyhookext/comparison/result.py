@@ -52,7 +52,8 @@ class Culprit:
     def evidence(self) -> list[str]:
         row = self.row
         lines = [
-            f"{row.candidate} is off by {_relative(row.error)} from the reference's {row.reference}.",
+            f"{row.candidate} is off by {_relative(row.error)} from the reference's "
+            f"{row.reference}.",
             f"Rounding in {row.precision} explains {_relative(row.expected)}." * bool(row.expected),
             f"The last good tensor is {self.last_good}." * bool(self.last_good),
         ]
@@ -147,7 +148,8 @@ class Comparison:
         return f"Different: {self.candidate} parts from {self.reference} in {place}{more}."
 
     def _summary(self) -> str:
-        text = f"{counted(len(self.rows), 'pair')} compared, and {math.floor(100 * self.paired)}% of the tensors paired."
+        share = math.floor(100 * self.paired)
+        text = f"{counted(len(self.rows), 'pair')} compared, which cover {share}% of its tensors."
         if self.same and self.rows:
             worst = max(each.ratio for each in self.rows)
             text += (

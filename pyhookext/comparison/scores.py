@@ -25,6 +25,8 @@ class Score(NamedTuple):
     nonfinite: int = 0
     # By what the candidate is the truth multiplied, if that is all that is wrong.
     factor: float | None = None
+    # Whether it seems to hold the right numbers in other places.
+    reordered: bool = False
 
     @property
     def ratio(self) -> float:
@@ -57,6 +59,7 @@ def score(
     factor = math.copysign(ours.norm_a / size, ours.correlation)
     is_scaled = abs(ours.correlation) > 1 - min(error, 1) ** 2 / 200 and truth.numel() > 8
     is_scaled &= abs(ours.mean_a - factor * ours.mean_b) * ours.count**0.5 < error * size / 10
+    moved = max(abs(ours.norm_a - ours.norm_b), abs(ours.mean_a - ours.mean_b) * ours.count**0.5)
     place = _unravelled(max(ours.max_index, 0), truth.shape)
     return Score(
         error,
@@ -66,6 +69,7 @@ def score(
         place,
         ours.mismatched_nonfinite,
         factor if is_scaled else None,
+        moved < size * expected and error > 0.3,
     )
 
 

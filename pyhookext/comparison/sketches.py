@@ -30,8 +30,8 @@ class Part(NamedTuple):
 class Sketches:
     """Of one run. `others` are the shapes in the other model."""
 
-    def __init__(self, others: Collection[Shape]) -> None:
-        self._others = others
+    def __init__(self, others: Collection[Shape], *, of_weights: bool = False) -> None:
+        self._others, self._of_weights = others, of_weights
         self._plans: dict[Shape, tuple[list[Layout], Tensor]] = {}
         self._shapes: dict[Key, Shape] = {}
         self._samples: dict[Key, Tensor] = {}
@@ -40,7 +40,7 @@ class Sketches:
     def add(self, key: Key, tensor: Tensor) -> None:
         shape = self._shapes[key] = tuple(tensor.shape)
         if shape not in self._plans:
-            chosen = layouts(shape, self._others)
+            chosen = layouts(shape, self._others, of_weight=self._of_weights)
             places = [x.flat_places(shape, _places(math.prod(x.shape(shape)))) for x in chosen]
             self._plans[shape] = chosen, torch.stack(places)
         self._samples[key] = tensor.take(self._plans[shape][1].to(tensor.device))

@@ -51,11 +51,15 @@ class Subject:
         else:
             self._arguments = inputs if type(inputs) is tuple else (inputs,), {}
         self._overwritten: Overwritten = {}
+        self.ops_in_float32: set[str] = set()
+        # The modules that draw random numbers.
+        self.drawing: list[str] = []
 
     def trace(self, visit: Visit) -> Dataflow:
         """The first run must be one of these, which notes the weights that the model overwrites."""
         flow = Dataflow(self._overwritten)
         self.run(visit, flow=flow)
+        self.drawing = list(flow.drawing)
         return flow
 
     def run(
@@ -71,15 +75,15 @@ class Subject:
             boundaries = _Boundaries(visit, flow)
             boundaries.attach(self.modules)
             with self._recast(recipe, bool(backward)), flow or contextlib.nullcontext():
-                args, kwargs = boundaries.enter("", self.model, args, kwargs)
-                results = boundaries.finish(self.model(*args, **kwargs))
+                entered = boundaries.enter("", self.model, args, kwargs)
+                results = boundaries.finish(self.model(*entered[0], **entered[1]))
                 if backward:
                     backward(results)
 
     def results(
         self, recipe: Recipe | None = None, backward: Callable[[Results], None] | None = None
     ) -> Results:
-        """With no hooks. Unless it is recast, it runs as users call it: compiled, or in parallel."""
+        """With no hooks. Unless recast, it runs as users call it: compiled, or in parallel."""
         recipe = recipe or self.recipe
         model = self.model if recipe else self.as_called
         with (
@@ -141,6 +145,7 @@ class Subject:
         mode = Recast(recipe, {each: rounded.get(name) for each, name in names.items()})
         with mode, mode.casting_again_in_backward() if with_gradients else contextlib.nullcontext():
             yield
+        self.ops_in_float32 |= mode.in_float32
 
 
 class _Boundaries:

@@ -17,7 +17,7 @@ class Key(NamedTuple):
     """Finds the same tensor in another run of the same model."""
 
     module: str
-    # "input", "output", "grad_input", "grad_output" or "param_grad".
+    # "input" or "output", or for a gradient a word with "grad" in it.
     at: str
     call: int = 0
     # What follows the module's name: "" for its first tensor, ":1", or a parameter's name.
@@ -26,10 +26,6 @@ class Key(NamedTuple):
     @property
     def is_result(self) -> bool:
         return self.module == "" and self.at == "output"
-
-    @property
-    def gradient(self) -> "Key":
-        return self._replace(at=f"grad_{self.at}")
 
     def __str__(self) -> str:
         if self.at == "param_grad":

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 
 from pyhookext.comparison.blame import Blame, Fault
+from pyhookext.comparison.gradients import Gradients
 from pyhookext.comparison.outputs import Outputs
 from pyhookext.comparison.pairing import Pair
 from pyhookext.comparison.precision import FLOAT32, dtype_name
 from pyhookext.comparison.result import Comparison, Culprit, Row
 from pyhookext.comparison.scores import Score
 from pyhookext.comparison.search import Search
-from pyhookext.comparison.values import Key
+from pyhookext.comparison.values import Key, Value
 from pyhookext.devices.sizes import byte_text
 from pyhookext.errors import InvalidValueError
-from pyhookext.text import counted, listed
+from pyhookext.text import listed
+from pyhookext.wrappers import join
 
 # With a tolerance past this, a tensor could be almost anything.
 _BLIND = 0.5
@@ -20,17 +22,35 @@ _BLIND = 0.5
 
 def verdict(search: Search, blame: Blame, outputs: Outputs, backward: bool) -> Comparison:
     ours, theirs = search.pairing.sides
-    places = {key: place for place, key in enumerate(ours.trace)}
-    in_order = sorted(search.scores, key=lambda each: places[each.candidate.key])
-    rows = {x: _row(search, x, search.scores[x], x in blame.wrong) for x in in_order}
+    in_order = sorted(search.scores, key=lambda each: ours.places[each.candidate.key])
+    rows = {x: _row(x, _values(search, x), search.scores[x], x in blame.wrong) for x in in_order}
     faults = blame.faults()
     culprits = [_culprit(search, each, rows[each.pair]) for each in faults]
     listed_rows = list(rows.values())
     if fault := outputs.fault(look_closely=not faults):
-        listed_rows.append(_row(search, fault.pair, outputs.scores[fault.pair], True))
+        score = outputs.scores[fault.pair]
+        listed_rows.append(_row(fault.pair, _values(search, fault.pair), score, True))
         culprits.append(_culprit(search, fault, listed_rows[-1]))
     if not culprits and (all(search.unpaired_results) or not search.results):
         raise InvalidValueError(_unpaired_message(search))
+
+    notes = []
+    if backward and culprits:
+        notes.append("The gradients were not compared, since the forward passes differ.")
+    elif backward:
+        gradients = Gradients(search)
+        limit = search.options.threshold
+        rows = {
+            pair: _row(pair, gradients.values[pair], each, not each.ratio <= limit)
+            for pair, each in gradients.scores.items()
+        }
+        listed_rows += rows.values()
+        culprits = [_culprit(search, each, rows[each.pair]) for each in gradients.faults]
+        if unchecked := [join(each.module, each.path) for each in gradients.unchecked()]:
+            notes.append(
+                f"Not compared: the gradients of {listed(unchecked, 3)}, for which the reference "
+                "has no trainable parameter with the same values."
+            )
 
     counted_keys = [x for x, value in ours.trace.items() if not value.alias_of]
     unpaired = [x for x in counted_keys if x not in search.pairing.of_candidate.parts]
@@ -43,12 +63,17 @@ def verdict(search: Search, blame: Blame, outputs: Outputs, backward: bool) -> C
         paired=1 - len(unpaired) / max(len(counted_keys), 1),
         unpaired=tuple(map(str, unpaired)),
         output_error=max((each.error for each in outputs.scores.values()), default=None),
-        notes=tuple(_notes(search, blame, listed_rows, bool(culprits))),
+        notes=(*notes, *_notes(search, blame, listed_rows, bool(culprits))),
     )
 
 
-def _row(search: Search, pair: Pair, score: Score, wrong: bool) -> Row:
-    ours, theirs = (x.trace[y.key] for x, y in zip(search.pairing.sides, pair, strict=True))
+def _values(search: Search, pair: Pair) -> tuple[Value, Value]:
+    ours, theirs = search.pairing.sides
+    return ours.trace[pair.candidate.key], theirs.trace[pair.reference.key]
+
+
+def _row(pair: Pair, values: tuple[Value, Value], score: Score, wrong: bool) -> Row:
+    ours, theirs = values
     return Row(
         candidate=str(pair.candidate),
         reference=str(pair.reference),
@@ -100,24 +125,32 @@ def _notes(search: Search, blame: Blame, rows: list[Row], differs: bool) -> Iter
             f"A weaker check: the reference does not run in float64 ({search.meter.no_float64}), "
             "so the rounding to expect is an estimate."
         )
+    elif ops := search.pairing.reference.subject.ops_in_float32:
+        yield f"A weaker check around {listed(sorted(ops))}, which torch does not have in float64."
     unseen = [x for x in blame.other_eps if x not in blame.wrong]
     if unseen:
         names = listed(dict.fromkeys(each.candidate.key.module for each in unseen), 3)
-        yield f"Within rounding on this input, but set otherwise: {names}. {blame.other_eps[unseen[0]]}"
+        setting = blame.other_eps[unseen[0]]
+        yield f"Within rounding on this input, but set otherwise: {names}. {setting}"
     if blind := [
         x.candidate
         for x in rows
         if x.expected * search.options.threshold > _BLIND and "grad" not in x.at
     ]:
-        yield f"A weaker check: rounding is so coarse at {listed(blind, 3)} that a fault could pass."
+        yield f"A weaker check: at {listed(blind, 3)} rounding could hide even a large fault."
     coarsest = max((each.precision for each in search.scores.values()), default=FLOAT32)
     if coarsest > FLOAT32 and not differs:
         hides = f"{coarsest.name} can hide a small fault, such as a wrong eps or GELU variant."
-        can_promote = not coarsest.is_quantised and coarsest > search.options.precision
+        can_promote = not (coarsest.is_quantised or search.unpromoted)
+        can_promote &= coarsest > search.options.precision
         yield hides + " promote=True compares in float32, and finds it." * can_promote
-    if search.reparametrised:
-        names = listed(sorted(map(str, search.reparametrised)), 3)
-        count = counted(len(search.reparametrised), "tensor")
-        yield f"In {count} a difference is undone by a later layer, as with a folded scale: {names}."
+    if search.unpromoted and not differs:
+        names = listed(sorted(map(str, search.unpromoted)), 3)
+        yield f"Not promoted, as their rounded weights have no equal in the reference: {names}."
+    guessed = {each.candidate.key for each in search.guessed}
+    if keys := search.reparametrised - search.pairing.of_candidate.parts.keys() - guessed:
+        names = listed(sorted(map(str, keys)), 3)
+        yield f"Different, but undone by a later layer, as a folded scale is: {names}."
     if search.kept.spilled_bytes:
-        yield f"{byte_text(search.kept.spilled_bytes)} of activations exceeded max_bytes, and went by way of the disk."
+        spilled = byte_text(search.kept.spilled_bytes)
+        yield f"{spilled} of activations exceeded max_bytes, and went by way of the disk."
