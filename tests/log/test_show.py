@@ -1,3 +1,4 @@
+import io
 import os
 import re
 import sys
@@ -121,16 +122,16 @@ def test_what_else_sets_two_runs_apart(cli):
 
 
 @pytest.mark.parametrize("terminal", [False, True])
-def test_follow_keeps_up_until_the_run_ends(capsys, tmp_path, monkeypatch, terminal):
+def test_follow_keeps_up_until_the_run_ends(tmp_path, monkeypatch, terminal):
     monkeypatch.setattr(show, "POLL_SECONDS", 0.01)
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    # Not capsys, which loses what another thread writes while it is being read.
+    monkeypatch.setattr(sys, "stdout", screen := io.StringIO())
+    screen.isatty = lambda: terminal
     monkeypatch.setattr(os, "environ", {"TERM": "xterm", "COLUMNS": "300"})
     model, optimizer = make_model()
-    shown = []
 
     def shows(text):
-        shown.append(capsys.readouterr().out)
-        return text in "".join(shown)
+        return text in screen.getvalue()
 
     follower = threading.Thread(
         target=main, args=(["show", str(tmp_path), "--follow"],), daemon=True
