@@ -9,9 +9,6 @@
 namespace hx::cpu {
 namespace {
 
-// Two blocks of float64 fit the L1 cache.
-constexpr int kPairBlockElements = kBlockElements / 2;
-
 // One tensor's blocks as T. Those that are T and contiguous already are read in place.
 template <class T>
 class BlockReader {
@@ -51,10 +48,10 @@ class BlockReader {
 
   const InstructionSet& isa_;
   const View& view_;
-  alignas(64) T stage_[kPairBlockElements];
+  alignas(64) T stage_[kBlockElements];
 };
 
-template <class T>
+template <class A, class B>
 class PairScanner {
  public:
   PairScanner(const InstructionSet& isa, const PairedViews& views)
@@ -64,8 +61,8 @@ class PairScanner {
   Difference scan(int64_t begin, int64_t end) {
     Difference all{};
     bool careful = false;
-    for (; begin < end; begin += kPairBlockElements) {
-      const int count = lesser<int64_t>(end - begin, kPairBlockElements);
+    for (; begin < end; begin += kBlockElements) {
+      const int count = lesser<int64_t>(end - begin, kBlockElements);
       const PairSums sums = sum(a_.read(begin, count), b_.read(begin, count), count, careful);
       all = merged(all, difference_of(sums, 0));
       careful = sums.finite < count;
@@ -76,9 +73,10 @@ class PairScanner {
   // The first place with this gap, or `best` if that is earlier.
   int64_t find(int64_t begin, int64_t end, double gap, int64_t best) {
     const int64_t stride = places_.axes[0].stride;
-    for (; begin < end && best > 0; begin += kPairBlockElements) {
-      const int count = lesser<int64_t>(end - begin, kPairBlockElements);
-      const T *a = nullptr, *b = nullptr;
+    for (; begin < end && best > 0; begin += kBlockElements) {
+      const int count = lesser<int64_t>(end - begin, kBlockElements);
+      const A* a = nullptr;
+      const B* b = nullptr;
       int64_t done = 0;
       for_each_run(places_, begin, begin + count, [&](Offset first, int64_t length) {
         for (int64_t i = 0; i < length && first.element + i * stride < best; ++i) {
@@ -97,14 +95,14 @@ class PairScanner {
 
   // The plain sweep's own sums show whether it met NaN, an infinity or an extreme magnitude.
   static bool is_sound(const PairSums& plain) {
-    const auto in_range = [](double squares) {
-      return squares < 0x1p800 && (squares > 0x1p-800 || std::is_same_v<T, float>);
+    const auto in_range = [](double squares, bool is_float) {
+      return squares < 0x1p800 && (squares > 0x1p-800 || is_float);
     };
-    return in_range(plain.a.squares) && in_range(plain.b.squares) &&
-           needs_no_scale(plain.gap.largest);
+    return in_range(plain.a.squares, std::is_same_v<A, float>) &&
+           in_range(plain.b.squares, std::is_same_v<B, float>) && needs_no_scale(plain.gap.largest);
   }
 
-  PairSums sum(const T* a, const T* b, int count, bool careful) const {
+  PairSums sum(const A* a, const B* b, int count, bool careful) const {
     const int padded = ceil_div(count, kSweepStep) * kSweepStep;
     PairSums empty;
     int first = 0;
@@ -117,26 +115,27 @@ class PairScanner {
     return needs_no_scale(sums) ? sums : sweeps_.careful(a, b, padded, with_scales(sums));
   }
 
-  const PairSweeps<T>& sweeps_;
+  const PairSweeps<A, B>& sweeps_;
   const View& places_;
-  BlockReader<T> a_, b_;
+  BlockReader<A> a_;
+  BlockReader<B> b_;
 };
 
 // The cuts depend on the size alone and merge in order, so the thread count changes no result.
-template <class T>
+template <class A, class B>
 Difference difference_as(const Context& context, const PairedViews& views) {
   const int64_t elements = views.a.numel, size = task_size(elements);
   const auto end_of = [&](int64_t task) { return lesser((task + 1) * size, elements); };
   std::vector<Difference> pieces(ceil_div(elements, size));
   run_tasks(context, pieces.size(), elements, [&](TaskQueue& queue) {
-    PairScanner<T> scanner(context.isa, views);
+    PairScanner<A, B> scanner(context.isa, views);
     for (int64_t task; queue.take(task);) pieces[task] = scanner.scan(task * size, end_of(task));
   });
   Difference all{};
   for (const Difference& piece : pieces) all = merged(all, piece);
   if (all.finite == 0) return all;
 
-  PairScanner<T> scanner(context.isa, views);
+  PairScanner<A, B> scanner(context.isa, views);
   all.max_index = elements;
   for (size_t task = 0; task < pieces.size(); ++task) {
     if (pieces[task].max_difference != all.max_difference) continue;
@@ -148,8 +147,12 @@ Difference difference_as(const Context& context, const PairedViews& views) {
 }  // namespace
 
 void difference(const Context& context, const PairedViews& views, Difference* result) {
-  const bool wide = is_summed_in_double(views.a.dtype) || is_summed_in_double(views.b.dtype);
-  *result = wide ? difference_as<double>(context, views) : difference_as<float>(context, views);
+  constexpr decltype(&difference_as<float, float>) kByWidth[2][2] = {
+      {difference_as<float, float>, difference_as<float, double>},
+      {difference_as<double, float>, difference_as<double, double>}};
+  const bool wide_a = is_summed_in_double(views.a.dtype),
+             wide_b = is_summed_in_double(views.b.dtype);
+  *result = kByWidth[wide_a][wide_b](context, views);
 }
 
 }  // namespace hx::cpu

@@ -7,14 +7,22 @@ namespace hx::cpu {
 namespace {
 
 // All arithmetic is in float64, which still keeps up with the memory that two tensors take.
-template <class Isa, class T>
+template <class Isa, class A, class B>
 struct PairSweeper {
   using Doubles = Vector<double, Isa::kBytes>;
   using Words = Vector<int64_t, Isa::kBytes>;
 
   static constexpr int kLanes = Isa::kBytes / sizeof(double);
-  static constexpr int kLine = 64 / sizeof(T);
+  static constexpr int kLine = 64 / sizeof(float);
 
+  template <class T>
+  static HX_INLINE void prefetch(const T* from) {
+    for (size_t line = 0; line < kLine * sizeof(T); line += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(from) + kPrefetchBytes + line);
+    }
+  }
+
+  template <class T>
   static HX_INLINE Doubles widened(const T* from) {
     Doubles values;
     for (int lane = 0; lane < kLanes; ++lane) values[lane] = from[lane];
@@ -39,15 +47,14 @@ struct PairSweeper {
   };
 
   template <bool kCareful>
-  static PairSums sweep(const T* from_a, const T* from_b, int count, PairSums sums) {
+  static PairSums sweep(const A* from_a, const B* from_b, int count, PairSums sums) {
     // The square of any float32 is in range.
-    constexpr bool kScaled = kCareful && std::is_same_v<T, double>;
+    constexpr bool kScaled = kCareful && std::is_same_v<std::common_type_t<A, B>, double>;
     Operand of_a, of_b, of_gap;
     Doubles products{};
     Words finite{}, mismatched{};
     for (int line = 0; line < count; line += kLine) {
-      __builtin_prefetch(reinterpret_cast<const char*>(from_a + line) + kPrefetchBytes);
-      __builtin_prefetch(reinterpret_cast<const char*>(from_b + line) + kPrefetchBytes);
+      prefetch(from_a + line), prefetch(from_b + line);
 #pragma GCC unroll 2
       for (int i = line; i < line + kLine; i += kLanes) {
         const Doubles a = widened(from_a + i), b = widened(from_b + i);
@@ -83,9 +90,9 @@ struct PairSweeper {
   }
 };
 
-template <class Isa, class T>
-constexpr PairSweeps<T> kPairSweeps{PairSweeper<Isa, T>::template sweep<false>,
-                                    PairSweeper<Isa, T>::template sweep<true>};
+template <class Isa, class A, class B>
+constexpr PairSweeps<A, B> kPairSweeps{PairSweeper<Isa, A, B>::template sweep<false>,
+                                       PairSweeper<Isa, A, B>::template sweep<true>};
 
 }  // namespace
 }  // namespace hx::cpu

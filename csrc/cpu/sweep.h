@@ -103,11 +103,11 @@ struct Sweeps {
 };
 
 // Each adds two blocks to empty sums, which give the shifts and scales.
-template <class T>
+template <class A, class B>
 struct PairSweeps {
   // For finite values that need no scale. It finds the largest gap, but not the largest values.
-  PairSums (*plain)(const T* a, const T* b, int count, PairSums empty);
-  PairSums (*careful)(const T* a, const T* b, int count, PairSums empty);
+  PairSums (*plain)(const A* a, const B* b, int count, PairSums empty);
+  PairSums (*careful)(const A* a, const B* b, int count, PairSums empty);
 };
 
 // The bases are the element types that are read in place; the others are converted block by block.
@@ -115,8 +115,10 @@ struct InstructionSet : Sweeps<float>,
                         Sweeps<double>,
                         Sweeps<BFloat16>,
                         Sweeps<Float16>,
-                        PairSweeps<float>,
-                        PairSweeps<double> {
+                        PairSweeps<float, float>,
+                        PairSweeps<float, double>,
+                        PairSweeps<double, float>,
+                        PairSweeps<double, double> {
   const char* name;
 };
 

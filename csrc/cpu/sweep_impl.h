@@ -358,8 +358,10 @@ constexpr InstructionSet instruction_set(const char* name) {
           kSweeps<Isa, double>,
           kSweeps<Isa, BFloat16>,
           kSweeps<Isa, Float16>,
-          kPairSweeps<Isa, float>,
-          kPairSweeps<Isa, double>,
+          kPairSweeps<Isa, float, float>,
+          kPairSweeps<Isa, float, double>,
+          kPairSweeps<Isa, double, float>,
+          kPairSweeps<Isa, double, double>,
           name};
 }
 
