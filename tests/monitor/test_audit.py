@@ -166,7 +166,7 @@ def test_a_router_collapses_among_experts_that_share_one_tensor():
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**tasks.TINY_LM))
     optimizer, block = torch.optim.Adam(model.parameters(), 1e-4), model.model.layers[1]
     mon = hx.watch(model, optimizer=optimizer)
-    for step in range(15):
+    for step in range(22):
         if step == 10:
             block.mlp.gate.weight.requires_grad_(False).zero_()
         optimizer.zero_grad()

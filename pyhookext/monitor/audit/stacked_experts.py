@@ -1,5 +1,7 @@
 """Experts that share one weight tensor. No hook sees which of them run, but its gradient does."""
 
+from typing import NamedTuple
+
 from pyhookext.monitor.audit.conclusions import Conclusions
 from pyhookext.monitor.audit.samples import Change
 from pyhookext.record.audit import Evidence
@@ -9,29 +11,38 @@ _KIND = "idle_experts"
 _BUSY_SHARE = 0.75
 # docs/findings.md has the measurements behind these.
 _COLLAPSED_SHARE, _COLLAPSED_COUNT = 0.25, 2
+_FEWEST_SAMPLES = 8
+
+
+class _Collapse(NamedTuple):
+    since: int
+    samples: int
+    # In any of those samples.
+    used: list[bool]
 
 
 class StackedExperts:
     def __init__(self, conclusions: Conclusions) -> None:
         self._conclusions = conclusions
-        # Of those that were busy once: the latest sampled step, and which were used in it.
-        self._latest: dict[str, tuple[int, list[bool]]] = {}
-        # Whether one more sample would settle it.
-        self.undecided = False
+        self._were_busy: set[str] = set()
+        self._collapses: dict[str, _Collapse] = {}
+
+    @property
+    def undecided(self) -> bool:
+        return any(each.samples < _FEWEST_SAMPLES for each in self._collapses.values())
 
     def judge(self, step: int, changes: list[Change]) -> None:
-        self.undecided = False
-        for name, used in ((x.of.name, x.experts) for x in changes if any(x.experts)):
-            if name in self._latest:
-                since, earlier = self._latest[name]
-                if _has_collapsed(either := list(map(max, used, earlier))):
-                    idle = Evidence(since, 1 - sum(either) / len(either))
-                    self._conclusions.add(_KIND, {name: idle})
-                else:
-                    self._conclusions.clear(_KIND, [name])
-                self.undecided |= _has_collapsed(used) and not _has_collapsed(earlier)
-            if name in self._latest or sum(used) >= _BUSY_SHARE * len(used):
-                self._latest[name] = step, used
+        earlier, self._collapses = self._collapses, {}
+        for name, now in ((x.of.name, x.experts) for x in changes if any(x.experts)):
+            if sum(now) >= _BUSY_SHARE * len(now):
+                self._were_busy.add(name)
+            since, samples, before = earlier.get(name, _Collapse(step, 0, now))
+            if name not in self._were_busy or not _has_collapsed(used := [*map(max, now, before)]):
+                self._conclusions.clear(_KIND, [name])
+                continue
+            self._collapses[name] = _Collapse(since, samples + 1, used)
+            if samples + 1 >= _FEWEST_SAMPLES:
+                self._conclusions.add(_KIND, {name: Evidence(since, 1 - sum(used) / len(used))})
 
 
 def _has_collapsed(used: list[bool]) -> bool:

@@ -17,7 +17,7 @@ _FEWEST_STEPS_WITHOUT_GRADIENT, _FEWEST_SILENT_STEPS = 3, 5
 # A layer has stopped if, at the rate at which it used to run, its silence had at most this chance.
 _CHANCE = 1e-5
 _FEWEST_UNRECORDED = 25
-_ROUTER = "The router has collapsed: add a load-balancing loss, or raise its weight."
+_ROUTER = "The router favours other experts: add a load-balancing loss, or raise its weight."
 
 
 class _Span(NamedTuple):
