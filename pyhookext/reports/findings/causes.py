@@ -60,6 +60,9 @@ def _follows(effect: Finding, cause: Finding) -> bool:
     # A router's logits grow before its experts fall silent.
     if cause.kind == "stopped_firing":
         return _block_of(effect.name) == cause.name.partition("expert")[0].rpartition(".")[0]
+    # The step from which growth is measured may lie well before it began.
+    if (cause.kind, effect.kind) == ("stale_gradients", "growth"):
+        return True
     return effect.step is None or cause.step is None or effect.step >= cause.step
 
 
