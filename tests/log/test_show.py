@@ -1,5 +1,4 @@
 import io
-import os
 import re
 import sys
 import threading
@@ -127,7 +126,8 @@ def test_follow_keeps_up_until_the_run_ends(tmp_path, monkeypatch, terminal):
     # Not capsys, which loses what another thread writes while it is being read.
     monkeypatch.setattr(sys, "stdout", screen := io.StringIO())
     screen.isatty = lambda: terminal
-    monkeypatch.setattr(os, "environ", {"TERM": "xterm", "COLUMNS": "300"})
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "300")
     model, optimizer = make_model()
 
     def shows(text):
