@@ -29,8 +29,9 @@ from pyhookext.torch_internals.threads import use_one_thread_here
 FIRST_INTERVAL, INTERVAL = 1.0, 6.0
 # A row is one site in one step. So many are handed over at once, and so many end a window.
 DELIVERY_ROWS, WINDOW_ROWS = 2**15, 2**17
-# The recorded steps that it takes to make up for a segment's header.
-_FEWEST_STEPS = 16
+# A window's recorded steps: enough to make up for a segment's header, and few enough that the
+# memory which they hold stops growing early in a run.
+_FEWEST_STEPS, _MOST_STEPS = 16, 1000
 # With more deliveries than this waiting, training waits for the disk, but only for so long.
 _MOST_WAITING, PATIENCE_SECONDS = 4, 30.0
 
@@ -91,12 +92,12 @@ class StepLog:
             if recorded:
                 copies = [copy_step(each) for each in list(self._recorder.tables.values())]
                 self._steps += copies
-                # Each copy takes some memory, however few its sites.
-                self._rows += max(len(self._recorder.recorded), 8)
+                self._rows += len(self._recorder.recorded)
                 self._unwritten = True
             self._unwritten |= len(self._recorder.events) > self._events
             self._next_step = self._recorder.step + 1
-            is_full = self._window_rows + self._rows >= WINDOW_ROWS
+            length = (self._next_step - self._window_first) // self._recorder.settings.every
+            is_full = self._window_rows + self._rows >= WINDOW_ROWS or length >= _MOST_STEPS
             if is_full or (self._unwritten and time.monotonic() >= self._due):
                 self._deliver(write=True, ends_window=is_full or self._window_is_long())
             elif self._rows >= DELIVERY_ROWS:
@@ -193,7 +194,7 @@ class StepLog:
             )
 
     def _window_is_long(self) -> bool:
-        """Windows grow with the run, so that their number grows only with its logarithm."""
+        """Windows grow with the run, so that a short one has several and a long one few."""
         settings, length = self._recorder.settings, self._next_step - self._window_first
         least = settings.every * max(2 * settings.histogram_every, _FEWEST_STEPS)
         # Without histograms, a window's end saves nothing but the rewriting of its rows.

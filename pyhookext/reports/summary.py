@@ -55,7 +55,7 @@ def _remarks(log: Log) -> list[str]:
     ranks = log.totals.run.ranks
     if 0 < (present := len({x.rank for x in log.starts if x.ranks == ranks})) < ranks:
         lines.append(f"The folder holds the log of only {present} of the {ranks} ranks.")
-    if log.is_long:
+    if log.is_long and log.stride > log.totals.run.every:
         lines.append(
             f"Findings and charts go by one step in {log.stride:,}, the latest steps, and each "
             "site's peaks."

@@ -139,7 +139,7 @@ def test_a_run_is_a_report(tmp_path, size):
 
 
 def test_a_long_run_is_thinned_to_real_steps_that_keep_what_stands_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("pyhookext.monitor.step_log.WINDOW_ROWS", 8 * 333)
+    monkeypatch.setattr("pyhookext.monitor.step_log.WINDOW_ROWS", 333)
     monkeypatch.setattr(reading, "MOST_ROWS", 600)
     values = 1 + torch.rand(3000, 4) / 10
     values[:, 3] = -torch.inf
