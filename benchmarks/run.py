@@ -1,6 +1,6 @@
 """What `pyhookext run` with its defaults adds to a training script, over plain Python.
 
-This module is the script too. Each process takes a step when it is told to, so that they take turns.
+This module is the script too. Each process takes a step when it is told to, in turns.
 """
 
 import contextlib

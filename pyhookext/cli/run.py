@@ -15,8 +15,11 @@ from pyhookext.runner.options import Options
 
 HELP = "run an unedited script, and watch the models that it trains"
 
-ATS = ("input", "output", "grad_input", "grad_output")
-ATS += ("param", "param_grad", "param_grad_unclipped", "param_update")
+# Those of `watch`, which cannot be imported without torch.
+_ATS = (
+    *("input", "output", "grad_input", "grad_output"),
+    *("param", "param_grad", "param_grad_unclipped", "param_update"),
+)
 _POLICIES = ("record", "warn", "raise", "skip")
 _LISTS = ("--layers", "--at")
 _SWITCHES = ("--no-explain", "--help", "-h")
@@ -30,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help=f"the folder of the log and the page (a new one in {_RUNS})")
     add("--every", type=_from(1), default=50, metavar="N", help="record one step in N (50)")
     add("--layers", nargs="+", action="extend", metavar="NAME", help="names, globs or classes")
-    add("--at", nargs="+", action="extend", type=_ats, help=", ".join(ATS))
+    add("--at", nargs="+", action="extend", type=_ats, help=", ".join(_ATS))
     for flag, cause in ("--on-nonfinite", "NaN or infinity"), ("--on-spike", "a spike"):
         add(flag, choices=_POLICIES, default="warn", help=f"what to do about {cause} (warn)")
     add("--no-explain", action="store_true", help="keep no batch, and replay no incident")
@@ -120,6 +123,6 @@ def _from(least: int) -> Callable[[str], int]:
 
 
 def _ats(word: str) -> list[str]:
-    if unknown := [each for each in word.split(",") if each not in ATS]:
-        raise argparse.ArgumentTypeError(f"expected {', '.join(ATS)}, but found {unknown[0]!r}")
+    if unknown := [each for each in word.split(",") if each not in _ATS]:
+        raise argparse.ArgumentTypeError(f"expected {', '.join(_ATS)}, but found {unknown[0]!r}")
     return word.split(",")

@@ -7,7 +7,6 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from pyhookext.errors import type_name
 from pyhookext.hooks import compiled
 from pyhookext.monitor.optimizer_hooks import SKIP, Objection, follow_optimizer
 from pyhookext.runner import models
@@ -23,6 +21,7 @@ from pyhookext.runner.messages import WORKERS, cause, say, say_failure, shielded
 from pyhookext.runner.models import Ids, held_by, trained_by
 from pyhookext.runner.options import Options
 from pyhookext.runner.records import MOST_MODELS, Records
+from pyhookext.runner.scalers import Scalers
 from pyhookext.runner.watched import Watched
 from pyhookext.torch_internals import (
     in_function_forward,
@@ -52,26 +51,27 @@ class Search:
         self._is_new: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._seen: dict[int, _Seen] = {}
         self._refused: set[str] = set()
-        self._scaler_classes: set[type] = set()
-        self._latest_scaler: Callable[[], Any] = lambda: None
-        self._lock, self._pid = threading.RLock(), os.getpid()
-        self._has_compiled = self._is_compiling = self._has_failed = self._told_of_fork = False
+        self._lock = threading.RLock()
+        self._had_optimizer = self._has_compiled = self._is_compiling = self._has_failed = False
+        self._is_forked = self._told_of_fork = False
 
         self._calls = interception.ModuleCalls(shielded(self._before_call, self._fail))
         self._on_compile = shielded(self._before_compiling, self._fail), self._after_compiling
         self._on_update = shielded(self._before_update, self._fail)
-        self._after(Optimizer, "add_param_group", self._optimizer_changed)
-        self._after(Optimizer, "__setstate__", self._optimizer_changed)
-        self._after(torch.amp.GradScaler, "__init__", self._scaler_made)
+        for method in ("add_param_group", "__setstate__"):
+            interception.after_method(
+                Optimizer, method, shielded(self._optimizer_changed, self._fail)
+            )
+        Scalers(lambda: [each.steps for each in self._open], self._fail)
         interception.hide_hooks_from_torchscript()
         when_compiler_loads(shielded(self._follow_compiler, self._fail))
-        os.register_at_fork(after_in_child=lambda: self._calls.listen(False))
+        os.register_at_fork(after_in_child=self._leave_to_the_parent)
         self._calls.listen(True)
 
     def why_none(self) -> str:
         if self._refused or self._has_failed:
             return "The cause is given above."
-        if self._is_new:
+        if self._had_optimizer:
             return "Its optimizer trains no torch.nn.Module that it calls."
         if self._has_compiled:
             return (
@@ -89,9 +89,10 @@ class Search:
     def after_scaling(self) -> None:
         pass
 
-    def _after(self, owner: type, method: str, callback: Any, when_traced: Any = None) -> None:
-        traced = when_traced and shielded(when_traced, self._fail)
-        interception.after_method(owner, method, shielded(callback, self._fail), traced)
+    def _leave_to_the_parent(self) -> None:
+        self._is_forked = True
+        self._calls.listen(False)
+        self.records.disown()
 
     def _fail(self, error: Exception) -> None:
         if not self._has_failed:
@@ -107,14 +108,15 @@ class Search:
         self._calls.listen(needed or any(each.steps.needs_calls for each in self._open))
 
     def _optimizer_changed(self, optimizer: Optimizer, *_: Any, **__: Any) -> None:
-        if os.getpid() != self._pid:
+        if self._is_forked:
             if not self._told_of_fork:
                 self._told_of_fork = True
                 say(f"a forked process has made an optimizer. {WORKERS}")
             return
         with self._lock:
             if optimizer not in self._is_new:
-                if not self._is_new:
+                if not self._had_optimizer:
+                    self._had_optimizer = True
                     compiled.prepare()
                 # Already now, since a step that takes a closure begins before its forward pass.
                 follow_optimizer(optimizer, self)
@@ -169,7 +171,7 @@ class Search:
         self._note(running, with_gradients)
 
     def _note(self, root: nn.Module, with_gradients: bool) -> None:
-        owners = {id(x): each for each in self._open for x in each.model().modules()}  # type: ignore[union-attr]
+        owners = {id(x): each for each in self._open for x in each.modules()}
         seen = self._seen
         for module in root.modules():
             reference = weakref.ref(module, functools.partial(seen.pop, id(module)))
@@ -177,28 +179,30 @@ class Search:
 
     def _before_update(self, optimizer: Optimizer) -> Objection:
         """Its first step. A model of its own that is not watched yet has shown no call."""
-        if os.getpid() != self._pid or self.records.closed:
+        if self.records.closed:
             return None
         with self._lock:
             following = [each for each in self._open if each.steps.follows(optimizer)]
             self._is_new[optimizer] = False
-            trained = self._trained()
-            # The optimizer was made after the forward pass.
-            adopted = [x for x in self._open if trained_by(optimizer) & self._held(x)]
-            if any(not each.steps.is_trained for each in adopted):
-                every = Ids().union(*trained)
-                kept = [x for x in self._open if every & self._held(x) and not x.steps.is_trained]
-                self.records.drop_untrained(kept)
-                self._follow_optimizers(kept)
-                for each in kept:
-                    self._announce(each)
+            self._adopt_for(optimizer)
             self._follow_optimizers()
             if missed := self._unwatched(models.with_gradients(optimizer)):
-                self._watch_trained(models.models_of(missed, trained))
+                self._watch_trained(models.models_of(missed, self._trained()))
             self._listen_if_needed()
             late = [x for x in self._open if x.steps.follows(optimizer) and x not in following]
         objections = [x for each in late if (x := each.steps.before_update(optimizer, True))]
         return min(objections, key=lambda each: each == SKIP, default=None)
+
+    def _adopt_for(self, optimizer: Optimizer) -> None:
+        """It was made after the forward pass, which was recorded as if nothing were trained."""
+        untrained = [each for each in self._open if not each.steps.is_trained]
+        if any(trained_by(optimizer) & each.held() for each in untrained):
+            every = Ids().union(*self._trained())
+            kept = [each for each in untrained if every & each.held()]
+            self.records.drop_untrained(kept)
+            self._follow_optimizers(kept)
+            for each in kept:
+                self._announce(each)
 
     def _follow_compiler(self) -> None:
         interception.around_compilation(*self._on_compile)
@@ -216,45 +220,18 @@ class Search:
     def _after_compiling(self, _: object) -> None:
         self._is_compiling = False
 
-    def _scaler_made(self, scaler: Any, *_: Any, **__: Any) -> None:
-        if scaler.is_enabled():
-            self._latest_scaler = weakref.ref(scaler)
-        if (kind := type(scaler)) not in self._scaler_classes:
-            self._scaler_classes.add(kind)
-            self._after(kind, "scale", self._loss_scaled, self._scaling_traced)
-            self._after(kind, "step", self._scaler_stepped)
-
-    def _loss_scaled(self, scaler: Any, *_: Any, **__: Any) -> None:
-        for each in self._open if scaler.is_enabled() else ():
-            each.steps.loss_scaled(scaler, in_graph=False)
-
-    def _scaling_traced(self) -> None:
-        if (scaler := self._latest_scaler()) is not None:
-            # The loss cannot be followed to its model. One that has yet to step is the likely one.
-            new = [each for each, is_new in self._is_new.items() if is_new]
-            for each in [x for x in self._open if any(map(x.steps.follows, new))] or self._open:
-                each.steps.loss_scaled(scaler, in_graph=True)
-
-    def _scaler_stepped(self, scaler: Any, optimizer: Any, *_: Any, **__: Any) -> None:
-        for each in self._open:
-            each.steps.scaler_stepped(optimizer)
-
     def _trained(self) -> list[Ids]:
         return list(map(trained_by, self._is_new))
 
-    def _held(self, watched: Watched) -> Ids:
-        model = watched.model()
-        return Ids() if model is None else held_by(model)
-
     def _unwatched(self, parameters: Ids, trained_only: bool = True) -> Ids:
-        if len(self.records.watched) >= MOST_MODELS:
+        if self.records.closed or len(self.records.watched) >= MOST_MODELS:
             return Ids()
         known = (x for x in self.records.watched if x.steps.is_trained or not trained_only)
-        return parameters.difference(*map(self._held, known))
+        return parameters.difference(*map(Watched.held, known))
 
     def _follow_optimizers(self, among: list[Watched] | None = None) -> None:
         for watched in among or [each for each in self._open if each.steps.is_trained]:
-            held = self._held(watched)
+            held = watched.held()
             for optimizer in self._is_new:
                 if own := trained_by(optimizer) & held:
                     watched.steps.follow(optimizer, own)
@@ -275,9 +252,8 @@ class Search:
         try:
             watched = self.records.add(model, name, trained, bool(self._is_new and not trained))
         except Exception as error:
-            if (message := f"cannot watch {type_name(unwrap(model))}. {cause(error)}") not in (
-                self._refused
-            ):
+            message = f"cannot watch {name}. {cause(error)}"
+            if message not in self._refused:
                 self._refused.add(message)
                 say(message)
             return None

@@ -24,7 +24,7 @@ class Steps:
 
     def __init__(self, monitor: Monitor, policy: Policy) -> None:
         self._monitor, self._stepper, self._recorder = monitor, monitor._stepper, monitor._recorder
-        self.is_trained, self._policy = False, policy
+        self.is_trained, self.has_stepped, self._policy = False, False, policy
         # With the model's parameters that each one holds.
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, Ids] = weakref.WeakKeyDictionary()
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -91,6 +91,7 @@ class Steps:
         """End the step that is open, if one is."""
         if self._done:
             self._done.clear()
+            self.has_stepped = True
             applied, self._applied = self._applied, False
             self._stepper.after_update(applied)
         elif self._called and not self.is_trained:

@@ -15,7 +15,7 @@ from pyhookext.monitor.guard import Policy
 from pyhookext.monitor.model_sink import ModelSink
 from pyhookext.monitor.watch import watch
 from pyhookext.runner.messages import cause, say, shielded
-from pyhookext.runner.models import Ids, helpers_in
+from pyhookext.runner.models import Ids, held_by, helpers_in
 from pyhookext.runner.options import Options
 from pyhookext.runner.steps import Steps, without_skipping
 from pyhookext.wrappers import named_layers, unwrap
@@ -73,6 +73,12 @@ class Watched:
     @property
     def in_replay(self) -> bool:
         return self.monitor._attachment.suspended
+
+    def modules(self) -> list[nn.Module]:
+        return [] if (model := self.model()) is None else list(model.modules())
+
+    def held(self) -> Ids:
+        return Ids() if (model := self.model()) is None else held_by(model)
 
     def resume_with(self, optimizer: Optimizer, first_step: int | None) -> None:
         """Count on from the steps that a loaded optimizer has taken."""
