@@ -14,7 +14,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Torch reads some environment variables as it loads, so `pyhookext run` leaves that to the script.
 if TYPE_CHECKING or "torch" in sys.modules:
