@@ -177,11 +177,13 @@ def adversarial_pair(watch: Watch) -> None:
     generator, critic = MLP(), nn.Sequential(nn.Linear(4, 32), nn.LeakyReLU(), nn.Linear(32, 1))
     of_generator, of_critic = (optim.Adam(x.parameters(), 1e-3) for x in (generator, critic))
     watch(nn.ModuleList([generator, critic]), of_critic)
+
+    def critics_loss(_: int) -> Tensor:
+        x, real = batch()
+        return functional.softplus(torch.cat([-critic(real), critic(generator(x).detach())])).mean()
+
     for _ in range(40):
-        for _ in range(5):
-            x, real = batch()
-            logits = torch.cat([-critic(real), critic(generator(x).detach())])
-            train(of_critic, lambda _, logits=logits: functional.softplus(logits).mean(), 1)
+        train(of_critic, critics_loss, 5)
         train(of_generator, lambda _: functional.softplus(-critic(generator(batch()[0]))).mean(), 1)
 
 
@@ -302,9 +304,13 @@ def a_noise_level_for_each_batch(watch: Watch) -> None:
     train(adam(watch, model, 1e-3), loss_at, 300)
 
 
-class _Classifier(MLP):
+class _Classifier(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mlp = MLP()
+
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(super().forward(x), labels)
+        return functional.cross_entropy(self.mlp(x), labels)
 
 
 @sound

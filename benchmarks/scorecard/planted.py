@@ -15,7 +15,9 @@ VOCAB, WIDTH, LENGTH = 32, 32, 12
 _TEACHER = torch.randn(16, 4, generator=torch.Generator().manual_seed(1)) / 4
 
 
-def fault(kind: str, name: str | None = None, step: int | None = None, **more: Any) -> Any:
+def fault(
+    kind: str, name: str | None = None, step: int | None = None, **more: Any
+) -> Callable[[Callable[[Watch], None]], None]:
     if step is not None:
         more["steps"] = step, step
     expected = Expected(kind, name, **more)
@@ -176,7 +178,7 @@ def attention_logit_growth(watch: Watch) -> None:
     model = GPT()
 
     def loss_at(_: int) -> Tensor:
-        model.blocks[1].attn.qkv.weight.data[: 2 * WIDTH] *= 1.06
+        model.get_parameter("blocks.1.attn.qkv.weight").data[: 2 * WIDTH] *= 1.06
         return lm_loss(model)
 
     train(adam(watch, model), loss_at)

@@ -14,7 +14,7 @@ from torch.nn import functional
 # English prose that every Python has.
 PROSE = " ".join(f"{inspect.getdoc(inspect)} {inspect.getdoc(functools.lru_cache)}".split())
 BYTES = torch.tensor(list(PROSE.encode("ascii", "ignore")))
-TINY = {
+TINY: dict[str, Any] = {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -106,7 +106,8 @@ def encoder() -> Task:
 
 
 def llama(layers: int = 2) -> Task:
-    config = transformers.LlamaConfig(**{**TINY_LM, "num_hidden_layers": layers})
+    sizes: dict[str, Any] = {**TINY_LM, "num_hidden_layers": layers}
+    config = transformers.LlamaConfig(**sizes)
     return language_task(transformers.LlamaForCausalLM(config), "model.layers.1.self_attn.q_proj")
 
 
@@ -126,8 +127,10 @@ def bert() -> Task:
 
 
 def t5() -> Task:
-    sizes = {"vocab_size": 128, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 4}
-    config = transformers.T5Config(**sizes, num_layers=2, decoder_start_token_id=0)
+    config = transformers.T5Config(
+        vocab_size=128, d_model=32, d_kv=8, d_ff=64, num_heads=4, num_layers=2
+    )
+    config.decoder_start_token_id = 0
     model = transformers.T5ForConditionalGeneration(config)
     return language_task(model, "encoder.block.1.layer.1.DenseReluDense.wi")
 
@@ -151,8 +154,9 @@ def lora() -> Task:
 
 
 def resnet() -> Task:
-    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [2, 2]}
-    config = transformers.ResNetConfig(**sizes, layer_type="basic")
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[2, 2], layer_type="basic"
+    )
     model = transformers.ResNetForImageClassification(config)
     return image_task(model, "resnet.encoder.stages.1.layers.0.layer.0.convolution")
 

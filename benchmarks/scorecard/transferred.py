@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,6 +36,10 @@ def _inner(task: Task) -> nn.Module:
     return task.model.get_submodule(task.inner)
 
 
+def _weight(task: Task) -> torch.Tensor:
+    return _inner(task).get_parameter("weight").data
+
+
 def _with_rate(lr: float, dtype: torch.dtype, task: Task, watch: Watch) -> None:
     task.model.to(dtype)
     task.lr = lr
@@ -62,18 +67,18 @@ def _in_eval_mode(task: Task, watch: Watch) -> None:
 
 
 def _growing(task: Task, watch: Watch) -> None:
-    _run(task, watch, lambda _: _inner(task).weight.data.mul_(1.08), steps=60)
+    _run(task, watch, lambda _: _weight(task).mul_(1.08), steps=60)
 
 
 def _glitch(task: Task, watch: Watch) -> None:
     factors = {_ONSET: 32, _ONSET + 1: 1 / 32}
-    _run(task, watch, lambda step: _inner(task).weight.data.mul_(factors.get(step, 1)))
+    _run(task, watch, lambda step: _weight(task).mul_(factors.get(step, 1)))
 
 
 def _bad_batch(task: Task, watch: Watch) -> None:
     factor = [1]
 
-    def scale(_: nn.Module, args: tuple, named: dict) -> tuple[tuple, dict]:
+    def scale(_: nn.Module, args: Any, named: Any) -> tuple[Any, Any]:
         scaled = {key: x * factor[0] if key == "pixel_values" else x for key, x in named.items()}
         return tuple(x * factor[0] for x in args), scaled
 
@@ -89,7 +94,7 @@ def cases() -> Iterator[Case]:
     partial, start, onset = functools.partial, (0, 1), (_ONSET, _ONSET)
     for make in TASKS:
         inner = re.escape(make().inner)
-        faults = {
+        faults: dict[str, tuple[Callable[[Task, Watch], None], Expected]] = {
             "lr_too_high": (partial(_with_rate, 0.3, torch.float32), Expected("large_updates")),
             "lr_zero": (partial(_with_rate, 0, torch.float32), Expected("no_updates", None, start)),
             "bf16": (partial(_with_rate, 1e-5, torch.bfloat16), Expected("no_updates")),

@@ -124,8 +124,8 @@ def accumulate_many(
     real, extras = moments.real_dtype(device), Extras(loss_scale)
     with streams.exclusive():
         for i, (tensor, row) in enumerate(zip(tensors, rows, strict=True)):
-            histogram = (counters[i], binning) if counters else (None, None)
-            state = State(words[row], *histogram, real, part_of=StreamOrder())
+            counts, kind = (counters[i], binning) if counters else (None, None)
+            state = State(words[row], counts, kind, real, part_of=StreamOrder())
             accumulate_in_torch(tensor, state, order and order + i, extras)
 
 

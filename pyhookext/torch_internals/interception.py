@@ -101,14 +101,12 @@ def after_method(
 
 def around_compilation(start: Callable[[Any], None], end: Callable[[Any], None]) -> None:
     """May be repeated, and has to be: `torch.compiler.reset` forgets them."""
-    if (
-        "torch._dynamo" in sys.modules
-        and start not in torch._dynamo.callback_handler.start_callbacks
-    ):
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo and start not in dynamo.callback_handler.start_callbacks:
         never_compile_alone(start)
         never_compile_alone(end)
-        torch._dynamo.on_compile_start(start)
-        torch._dynamo.on_compile_end(end)
+        dynamo.on_compile_start(start)
+        dynamo.on_compile_end(end)
 
 
 def hide_hooks_from_torchscript() -> None:

@@ -34,8 +34,8 @@ class _Probe:
         self._additions = 0
         self._cleared = self._hears_before = False
         self._handles: list[RemovableHandle] = [
-            weight.register_hook(self._before),  # type: ignore[no-untyped-call]
-            weight.register_post_accumulate_grad_hook(self._after),  # type: ignore[no-untyped-call]
+            weight.register_hook(self._before),
+            weight.register_post_accumulate_grad_hook(self._after),
         ]
 
     def finish(self) -> Tensor | None:

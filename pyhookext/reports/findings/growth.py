@@ -94,7 +94,7 @@ def _rising(levels: Tensor) -> dict[int, int]:
 def _peers(record: Record, places: list[int], levels: list[float]) -> list[float]:
     """The usual level of the same layer in the other blocks, or else that of all layers."""
     roles = [re.sub(r"\d+(?=\.)", "*", record.sites[place].name) for place in places]
-    by_role = defaultdict(list)
+    by_role: dict[str, list[float]] = defaultdict(list)
     for role, level in zip(roles, levels, strict=True):
         by_role[role] += [level] if math.isfinite(level) else []
     overall = statistics.median_low(filter(math.isfinite, levels))

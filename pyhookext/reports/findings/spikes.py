@@ -108,10 +108,9 @@ def _peaks(record: Record, places: list[int], name: str, noisy: bool = False) ->
         is_mask = (low <= _MASK) & (low <= -100 * high.abs())
         kept = (name == "l1") | ((noisy | (count >= _FEWEST_VALUES)) & ~is_mask)
         table = (each[kept].tolist() for each in (rows, steps.numbers[rows, columns], ratios))
-        found += [
-            Peak(step, *record.sites[some[row]].site, ratio)
-            for row, step, ratio in zip(*table, strict=True)
-        ]
+        for row, step, ratio in zip(*table, strict=True):
+            site = record.sites[some[row]]
+            found.append(Peak(step, site.name, site.at, ratio))
     return found
 
 
