@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from pyhookext.comparison import causes
+from pyhookext.comparison.alignment import Alignment
 from pyhookext.comparison.pairing import Pair
 from pyhookext.comparison.precision import FLOAT16, precision_of
+from pyhookext.comparison.refinement import UNUSUAL
 from pyhookext.comparison.scores import Score
-from pyhookext.comparison.search import Search
-from pyhookext.comparison.settling import UNUSUAL
-from pyhookext.comparison.values import Key, common_ancestor, span_precisions
+from pyhookext.comparison.trace import Key, common_ancestor, span_precisions
 from pyhookext.comparison.weights import common_dtype
 from pyhookext.reports.table import label
 from pyhookext.text import counted
@@ -28,20 +28,22 @@ class Fault:
 
 
 class Blame:
-    def __init__(self, search: Search) -> None:
-        self._search, self._pairing = search, search.pairing
+    def __init__(self, alignment: Alignment) -> None:
+        self._alignment, self._pairing = alignment, alignment.pairing
         self._ours, self._theirs = self._pairing.sides
         self._precisions = span_precisions(self._ours.trace, self._pairing.of_candidate)
-        models = (side.subject.model for side in self._pairing.sides)
-        self._weights = causes.Weights(self._theirs.subject, common_dtype(*models))
+        models = (side.runner.model for side in self._pairing.sides)
+        self._weights = causes.Weights(self._theirs.runner, common_dtype(*models))
         # The pairs whose modules have another eps. With that evidence a smaller error is a fault.
-        self.other_eps = {x: y for x in search.scores if (y := causes.other_eps(*self._owners(x)))}
-        self.wrong = {*search.wrong, *self.other_eps.keys() & search.past(UNUSUAL)}
+        self.other_eps = {
+            x: y for x in alignment.scores if (y := causes.other_eps(*self._owners(x)))
+        }
+        self.wrong = {*alignment.wrong, *self.other_eps.keys() & alignment.past(UNUSUAL)}
         self._wrong_keys = {each.candidate.key for each in self.wrong}
 
     def faults(self) -> list[Fault]:
         found: dict[str, Fault] = {}
-        doubtful, cast = self.wrong & self._search.guessed, set[str]()
+        doubtful, cast = self.wrong & self._alignment.guessed, set[str]()
         for pair in sorted(self.wrong, key=lambda each: self._ours.places[each.candidate.key]):
             module = common_ancestor(self._ours.trace[x].owner for x in self._steps(pair, 0))
             fault = Fault(module, pair, self._last_good(pair))
@@ -51,7 +53,7 @@ class Blame:
                     continue
                 cast.add(fault.module)
             else:
-                fault.causes, score = list(self._causes(pair)), self._search.scores[pair]
+                fault.causes, score = list(self._causes(pair)), self._alignment.scores[pair]
                 if found and not fault.causes and doubtful.intersection(self._pairing.before(pair)):
                     continue
                 fault.causes += symptoms(score) if score.nonfinite or not fault.causes else ()
@@ -84,7 +86,7 @@ class Blame:
     def _causes(self, pair: Pair) -> Iterator[str]:
         steps = [self._steps(pair, place) for place in (0, 1)]
         ours, theirs = (
-            side.subject.modules[common_ancestor(side.trace[each].owner for each in keys)]
+            side.runner.modules[common_ancestor(side.trace[each].owner for each in keys)]
             for side, keys in zip(self._pairing.sides, steps, strict=True)
         )
         layers = [
@@ -119,9 +121,9 @@ class Blame:
             yield f"It reads {extra[0]}, where the reference reads what is here {missing[0]}."
 
     def _slip_in_dtype(self, pair: Pair) -> str | None:
-        score, actual = self._search.scores[pair], self._precisions[pair.candidate.key]
+        score, actual = self._alignment.scores[pair], self._precisions[pair.candidate.key]
         if (
-            self._ours.subject.recipe
+            self._ours.runner.recipe
             or actual <= score.precision
             or score.error > 8 * actual.epsilon
         ):
@@ -133,7 +135,7 @@ class Blame:
 
     def _outermost_in_dtype(self, name: str) -> str:
         """A block that was cast is one fault, and not one for each of its layers."""
-        modules, main = self._ours.subject.modules, self._search.main_precision
+        modules, main = self._ours.runner.modules, self._alignment.main_precision
         while name:
             parent = name.rpartition(".")[0]
             own, all_ = (list(modules[each].parameters()) for each in (name, parent))

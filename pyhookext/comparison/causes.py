@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pyhookext.comparison.layouts import Layout
+from pyhookext.comparison.model_runner import ModelRunner
 from pyhookext.comparison.precision import dtype_name, precision_of
-from pyhookext.comparison.subject import Subject
 from pyhookext.comparison.weights import fingerprint, own_weights
 from pyhookext.kernels.difference import difference
 
@@ -63,7 +63,7 @@ def _depends_on_mode(module: nn.Module) -> bool:
 class Weights:
     """Explains a difference between weights by the other weights of the reference."""
 
-    def __init__(self, reference: Subject, dtype: torch.dtype) -> None:
+    def __init__(self, reference: ModelRunner, dtype: torch.dtype) -> None:
         self._reference, self._dtype = reference, dtype
 
     def differences(

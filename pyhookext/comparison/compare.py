@@ -10,18 +10,18 @@ import torch
 from torch import nn
 
 from pyhookext.arguments import whole_number
+from pyhookext.comparison.alignment import Alignment, Options
 from pyhookext.comparison.blame import Blame
-from pyhookext.comparison.kept import Kept
-from pyhookext.comparison.outputs import Outputs
+from pyhookext.comparison.end_to_end import EndToEnd
+from pyhookext.comparison.model_runner import ModelRunner
 from pyhookext.comparison.precision import checked_precision
 from pyhookext.comparison.recast import Recipe, roundings
+from pyhookext.comparison.refinement import refine
 from pyhookext.comparison.result import Comparison
-from pyhookext.comparison.search import Options, Search
-from pyhookext.comparison.settling import settle
-from pyhookext.comparison.subject import Subject
+from pyhookext.comparison.tensor_cache import TensorCache
 from pyhookext.comparison.verdict import verdict
 from pyhookext.errors import InvalidTypeError, InvalidValueError
-from pyhookext.isolation import unnoticed
+from pyhookext.incidents.isolation import unnoticed
 
 THRESHOLD = 8.0
 
@@ -57,21 +57,23 @@ def compare(
         _checked_pairs(pairs),
         any_layout=candidate_inputs is not None,
     )
-    theirs = Subject("reference", reference, inputs)
-    ours = Subject("candidate", candidate, inputs if candidate_inputs is None else candidate_inputs)
+    theirs = ModelRunner("reference", reference, inputs)
+    ours = ModelRunner(
+        "candidate", candidate, inputs if candidate_inputs is None else candidate_inputs
+    )
     with contextlib.ExitStack() as stack:
-        kept = stack.enter_context(
-            contextlib.closing(Kept(whole_number("max_bytes", max_bytes, 0)))
+        cache = stack.enter_context(
+            contextlib.closing(TensorCache(whole_number("max_bytes", max_bytes, 0)))
         )
-        for subject, other in ((ours, theirs), (theirs, ours)):
-            stack.enter_context(unnoticed(subject.device))
-            subject.roundings = roundings(subject.model, other.model)
-            subject.recipe = Recipe(torch.float32, throughout=True) if promote else None
+        for runner, other in ((ours, theirs), (theirs, ours)):
+            stack.enter_context(unnoticed(runner.device))
+            runner.roundings = roundings(runner.model, other.model)
+            runner.recipe = Recipe(torch.float32, throughout=True) if promote else None
         stack.enter_context(_plain_kernels(promote))
-        search = Search(ours, theirs, kept, options)
-        outputs = Outputs(search)
-        settle(search)
-        return verdict(search, Blame(search), outputs, backward)
+        alignment = Alignment(ours, theirs, cache, options)
+        outputs = EndToEnd(alignment)
+        refine(alignment)
+        return verdict(alignment, Blame(alignment), outputs, backward)
 
 
 @contextlib.contextmanager

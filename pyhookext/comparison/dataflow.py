@@ -19,7 +19,7 @@ from pyhookext.comparison.precision import (
     Precision,
     precision_of,
 )
-from pyhookext.comparison.values import Key, Trace, Value, comparable
+from pyhookext.comparison.trace import Key, Trace, Value, comparable
 from pyhookext.torch_internals import has_own_dispatch
 from pyhookext.torch_internals.modes import EagerDispatchMode
 from pyhookext.torch_internals.tracing import op_name, written_arguments

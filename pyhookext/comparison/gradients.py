@@ -5,27 +5,27 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from pyhookext.comparison.backward import Backward, own_gradient, total_gradient
+from pyhookext.comparison.alignment import Alignment
+from pyhookext.comparison.backward_pass import BackwardPass, own_gradient, total_gradient
 from pyhookext.comparison.blame import Fault, symptoms
-from pyhookext.comparison.measuring import Look, forcing
-from pyhookext.comparison.outputs import DRIFT, compiled_fault
+from pyhookext.comparison.end_to_end import DRIFT, compiled_fault
+from pyhookext.comparison.local_error import Look, forcing
 from pyhookext.comparison.pairing import Pair
-from pyhookext.comparison.parameters import pair_parameters, parameters_of
+from pyhookext.comparison.parameter_pairs import pair_parameters, parameters_of
 from pyhookext.comparison.precision import FLOAT64, Precision, precision_of
 from pyhookext.comparison.recast import Recipe
 from pyhookext.comparison.scores import Score
-from pyhookext.comparison.search import Search
-from pyhookext.comparison.values import Key, Value, common_ancestor, comparable
+from pyhookext.comparison.trace import Key, Value, common_ancestor, comparable
 from pyhookext.torch_internals.compiler import is_compiled
 
 
 class Gradients:
     """Both models get the same random gradient at each paired result."""
 
-    def __init__(self, search: Search) -> None:
-        self._search, self._kept = search, search.kept
-        self._ours, self._theirs = search.pairing.sides
-        self._parameters = pair_parameters(search.pairing)
+    def __init__(self, alignment: Alignment) -> None:
+        self._alignment, self._cache = alignment, alignment.cache
+        self._ours, self._theirs = alignment.pairing.sides
+        self._parameters = pair_parameters(alignment.pairing)
         # For each pair of gradients, the values that they belong to.
         self.values: dict[Pair, tuple[Value, Value]] = {}
         self._readers = self._find_readers()
@@ -43,13 +43,13 @@ class Gradients:
             local, self.scores = self.scores, self._measure(rest, forced=True)
             self.scores = local if self._wrong(1) else self.scores
         self.faults = list(self._faults())
-        if not self.faults and any(map(is_compiled, self._ours.subject.as_called.modules())):
+        if not self.faults and any(map(is_compiled, self._ours.runner.as_called.modules())):
             self._check_compiled([x for x in pairs if x.candidate.key.at == "param_grad"])
 
     def unchecked(self) -> list[Key]:
         """The candidate's trainable parameters whose gradients were not compared."""
         checked = {each.candidate.key for each in self._measured}
-        trainable = (x for x, y in parameters_of(self._ours.subject).items() if y.requires_grad)
+        trainable = (x for x, y in parameters_of(self._ours.runner).items() if y.requires_grad)
         return [each for each in trainable if each not in checked]
 
     def _find_readers(self) -> dict[Key, list[Value]]:
@@ -61,7 +61,7 @@ class Gradients:
         return readers
 
     def _pair_gradients(self) -> None:
-        pairing = self._search.pairing
+        pairing = self._alignment.pairing
         wholes = {(x.candidate.key, x.reference.key): x for x in pairing.pairs}
 
         def add(pair: Pair, a: Key, b: Key) -> None:
@@ -93,14 +93,16 @@ class Gradients:
     def _are_layers(self, pair: Pair) -> bool:
         return all(
             (part.key.at, part.key.path, part.layout.length) == ("output", "", 0)
-            and not any(side.subject.modules[part.key.module].children())
-            for side, part in zip(self._search.pairing.sides, pair, strict=True)
+            and not any(side.runner.modules[part.key.module].children())
+            for side, part in zip(self._alignment.pairing.sides, pair, strict=True)
         )
 
     def _draw_seeds(self) -> list[dict[Key, Tensor]]:
         generator, seeds = torch.Generator().manual_seed(0), list[dict[Key, Tensor]]([{}, {}])
-        for pair in self._search.results:
-            values = [x.trace[y.key] for x, y in zip(self._search.whole.sides, pair, strict=True)]
+        for pair in self._alignment.results:
+            values = [
+                x.trace[y.key] for x, y in zip(self._alignment.whole.sides, pair, strict=True)
+            ]
             if not (values[0].optional or values[0].is_discrete):
                 # Every precision holds it exactly.
                 drawn = torch.randint(-64, 65, (values[0].size,), generator=generator, device="cpu")
@@ -110,15 +112,15 @@ class Gradients:
                     view.copy_(drawn.view(view.shape))
         return seeds
 
-    def _keep_candidates(self, *, as_called: bool) -> Backward:
-        subject, wanted = self._ours.subject, {each.candidate.key for each in self.values}
-        backward = Backward(
-            subject, wanted, self._seeds[0], lambda x, y: self._kept.put(x, comparable(y))
+    def _keep_candidates(self, *, as_called: bool) -> BackwardPass:
+        runner, wanted = self._ours.runner, {each.candidate.key for each in self.values}
+        backward = BackwardPass(
+            runner, wanted, self._seeds[0], lambda x, y: self._cache.put(x, comparable(y))
         )
         if as_called:
-            subject.results(backward=backward)
+            runner.results(backward=backward)
         else:
-            subject.run(backward.after(lambda *_: None), backward=backward)
+            runner.run(backward.after(lambda *_: None), backward=backward)
         return backward
 
     def _is_comparable(self, pair: Pair) -> bool:
@@ -136,7 +138,7 @@ class Gradients:
         by_key: dict[Key, list[Pair]] = {}
         for pair in pairs:
             by_key.setdefault(pair.reference.key, []).append(pair)
-        subject = self._theirs.subject
+        runner = self._theirs.runner
 
         def run(look: Look, recipe: Recipe | None) -> None:
             def see(key: Key, gradient: Tensor) -> Tensor | None:
@@ -151,27 +153,29 @@ class Gradients:
                         theirs.copy_(ours)
                 return gradient if overwrite else None
 
-            backward = Backward(subject, by_key, self._seeds[1], see)
+            backward = BackwardPass(runner, by_key, self._seeds[1], see)
             if forced:
-                visit = forcing(self._search.pairing, self._kept)
-                subject.run(backward.after(visit), recipe, backward=backward)
+                visit = forcing(self._alignment.pairing, self._cache)
+                runner.run(backward.after(visit), recipe, backward=backward)
             else:
-                subject.results(recipe, backward)
+                runner.results(recipe, backward)
             for key in backward.awaited - backward.arrived:
                 see(key, torch.zeros(self.values[by_key[key][0]][1].shape, dtype=torch.float32))
 
-        coarsest = max([FLOAT64, *self._search.precisions().values()])
-        scores = self._search.meter.measure({x: self._precision(x, coarsest) for x in pairs}, run)
+        coarsest = max([FLOAT64, *self._alignment.precisions().values()])
+        scores = self._alignment.meter.measure(
+            {x: self._precision(x, coarsest) for x in pairs}, run
+        )
         self._measured = scores if forced else self._measured
         return scores
 
     def _candidates(self, pair: Pair) -> Tensor:
         key, (value, _) = pair.candidate.key, self.values[pair]
-        found = self._kept.get(key)
+        found = self._cache.get(key)
         return pair.candidate.layout.of(torch.zeros(value.shape) if found is None else found)
 
     def _wrong(self, allowance: float) -> list[Pair]:
-        limit = allowance * self._search.options.threshold
+        limit = allowance * self._alignment.options.threshold
         return [pair for pair, each in self.scores.items() if not each.ratio <= limit]
 
     def _faults(self) -> Iterator[Fault]:
@@ -209,7 +213,7 @@ class Gradients:
         pending = [each for each in readers if not each.alias_of]
         seen = set(pending)
         while pending:
-            if (value := pending.pop()).key not in self._search.pairing.of_candidate:
+            if (value := pending.pop()).key not in self._alignment.pairing.of_candidate:
                 later = {x for x in self._readers.get(value.key, ()) if not x.alias_of} - seen
                 owners += [each.owner for each in later]
                 pending += later
@@ -223,9 +227,9 @@ class Gradients:
         elif key not in self._candidate.arrived:
             yield f"Its {key.path} gets no gradient."
         uses = []
-        for side, part in zip(self._search.pairing.sides, pair, strict=True):
-            tensor = getattr(side.subject.modules[part.key.module], part.key.path)
-            named = side.subject.model.named_parameters(remove_duplicate=False)
+        for side, part in zip(self._alignment.pairing.sides, pair, strict=True):
+            tensor = getattr(side.runner.modules[part.key.module], part.key.path)
+            named = side.runner.model.named_parameters(remove_duplicate=False)
             uses.append(sum(each is tensor for _, each in named) > 1)
         if uses[0] != uses[1]:
             role = "candidate" if uses[0] else "reference"
@@ -233,12 +237,12 @@ class Gradients:
 
     def _check_compiled(self, pairs: list[Pair]) -> None:
         for pair in pairs:
-            self._kept.discard(pair.candidate.key)
+            self._cache.discard(pair.candidate.key)
         self._keep_candidates(as_called=True)
         local, self.scores = self.scores, self._measure(pairs, forced=False)
         for pair in self._wrong(DRIFT)[:1]:
             local[pair] = self.scores[pair]
-            self.faults.append(compiled_fault(self._ours.subject, pair, "other gradients"))
+            self.faults.append(compiled_fault(self._ours.runner, pair, "other gradients"))
         self.scores = local
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from pyhookext.comparison.layouts import WHOLE, Shape, reshapes_to
+from pyhookext.comparison.model_runner import ModelRunner
 from pyhookext.comparison.sketches import Part, Sketches, mutually_nearest
-from pyhookext.comparison.subject import Subject
-from pyhookext.comparison.values import Key, Trace, upstream
+from pyhookext.comparison.trace import Key, Trace, upstream
 
 # Distances between sketches: the same but for drift, and a correlation of one half.
 CLOSE, RELATED = 0.05, 1.0
@@ -29,7 +29,7 @@ class Pair(NamedTuple):
 class Side:
     """What one run showed of a model."""
 
-    subject: Subject
+    runner: ModelRunner
     trace: Trace
     sketches: Sketches
 
@@ -40,7 +40,7 @@ class Side:
         return [Part(key, each) for each in self.sketches.layouts(key)]
 
     def owner(self, key: Key) -> nn.Module:
-        return self.subject.modules[self.trace[key].owner]
+        return self.runner.modules[self.trace[key].owner]
 
     def kind(self, key: Key) -> str:
         return type(self.owner(key)).__name__

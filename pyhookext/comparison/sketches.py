@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyhookext.comparison.layouts import WHOLE, Layout, Shape, layouts
-from pyhookext.comparison.values import Key
+from pyhookext.comparison.trace import Key
 
 _SAMPLES = 128
 # Level and scale only decide between tensors of the same pattern.

@@ -13,6 +13,7 @@ from pyhookext import torch_internals
 from pyhookext.errors import UnsupportedError, type_name
 from pyhookext.hooks.tensors import suffixed_tensors
 from pyhookext.incidents.blame import blame
+from pyhookext.incidents.isolation import ArgumentCopier, device_of, unnoticed, with_stand_ins
 from pyhookext.incidents.model_call import (
     ModelCall,
     cloned,
@@ -20,7 +21,6 @@ from pyhookext.incidents.model_call import (
 from pyhookext.incidents.provenance import Holder
 from pyhookext.incidents.tracer import Tracer
 from pyhookext.incidents.values import count_nonfinite
-from pyhookext.isolation import ArgumentCopier, device_of, unnoticed, with_stand_ins
 from pyhookext.record.incident import Incident
 from pyhookext.torch_internals import sharding
 from pyhookext.torch_internals.compiler import without_compiling

@@ -2,16 +2,16 @@
 
 from torch import Tensor
 
+from pyhookext.comparison.model_runner import ModelRunner
 from pyhookext.comparison.pairing import CLOSE, Pair, Pairing, Side
 from pyhookext.comparison.sketches import Part, Sketches
-from pyhookext.comparison.subject import Subject
-from pyhookext.comparison.values import Key, Value, comparable
+from pyhookext.comparison.trace import Key, Value, comparable
 
 
-def parameters_of(subject: Subject) -> dict[Key, Tensor]:
+def parameters_of(runner: ModelRunner) -> dict[Key, Tensor]:
     """A tied one goes by its first name."""
     found: dict[int, tuple[Key, Tensor]] = {}
-    for module, each in subject.modules.items():
+    for module, each in runner.modules.items():
         for name, tensor in each.named_parameters(recurse=False):
             if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex()):
                 found.setdefault(id(tensor), (Key(module, "param_grad", 0, name), tensor))
@@ -20,9 +20,9 @@ def parameters_of(subject: Subject) -> dict[Key, Tensor]:
 
 def pair_parameters(activations: Pairing) -> Pairing:
     """By their values, and first within paired modules, since fresh norms and biases are alike."""
-    subjects = [side.subject for side in activations.sides]
-    tensors = [{x: comparable(y) for x, y in parameters_of(each).items()} for each in subjects]
-    pairing = Pairing(*(_side(subjects[n], tensors[n], tensors[1 - n]) for n in (0, 1)))
+    runners = [side.runner for side in activations.sides]
+    tensors = [{x: comparable(y) for x, y in parameters_of(each).items()} for each in runners]
+    pairing = Pairing(*(_side(runners[n], tensors[n], tensors[1 - n]) for n in (0, 1)))
     own: list[dict[str, list[Key]]] = [{}, {}]
     for place, keys in enumerate(tensors):
         for key in keys:
@@ -50,9 +50,9 @@ def pair_parameters(activations: Pairing) -> Pairing:
     return pairing
 
 
-def _side(subject: Subject, own: dict[Key, Tensor], others: dict[Key, Tensor]) -> Side:
+def _side(runner: ModelRunner, own: dict[Key, Tensor], others: dict[Key, Tensor]) -> Side:
     sketches = Sketches({tuple(each.shape) for each in others.values()}, of_weights=True)
     for key, tensor in own.items():
         sketches.add(key, tensor)
     trace = {key: Value(key, key.module, tuple(x.shape), x.dtype) for key, x in own.items()}
-    return Side(subject, trace, sketches)
+    return Side(runner, trace, sketches)

@@ -1,21 +1,21 @@
 """Finds which of the candidate's values is which of the reference's.
 
-A wrong pair can raise a false alarm, which `settling` clears. It cannot hide a fault, since the
+A wrong pair can raise a false alarm, which `refinement` clears. It cannot hide a fault, since the
 results are always paired.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from pyhookext.comparison.model_runner import ModelRunner
 from pyhookext.comparison.pairing import CLOSE, RELATED, Pair, Pairing
 from pyhookext.comparison.sketches import Part
-from pyhookext.comparison.subject import Subject
 from pyhookext.comparison.weights import Fingerprint, common_dtype, fingerprint, main_weight
 
 
 class Matcher:
     """Pairs by values first. Past a gross fault they match nothing, and weights and names do."""
 
-    def __init__(self, candidate: Subject, reference: Subject) -> None:
+    def __init__(self, candidate: ModelRunner, reference: ModelRunner) -> None:
         self._dtype = common_dtype(candidate.model, reference.model)
         self._fingerprints: dict[tuple[str, str], Fingerprint | None] = {}
 
@@ -29,7 +29,7 @@ class Matcher:
                 pairing.add(pair)
 
         sides, namesakes = pairing.sides, _by_names(pairing)
-        if len(namesakes) + 1 == len(sides[0].subject.modules) == len(sides[1].subject.modules):
+        if len(namesakes) + 1 == len(sides[0].runner.modules) == len(sides[1].runner.modules):
             add((0, each) for each in _of_one_architecture(pairing))
         wholes = [[Part(key) for key in side.distinct] for side in sides]
         add(pairing.alike(wholes[0], wholes[1], CLOSE))
@@ -59,7 +59,7 @@ class Matcher:
         for place, (side, claims) in enumerate(zip(pairing.sides, pairing.claims, strict=True)):
             loose = (x.module for x in side.distinct if x.at == "output" and x not in claims)
             for name in dict.fromkeys(loose):
-                groups.setdefault(self._fingerprint(side.subject, name), ([], []))[place].append(
+                groups.setdefault(self._fingerprint(side.runner, name), ([], []))[place].append(
                     name
                 )
         even = (
@@ -67,16 +67,16 @@ class Matcher:
         )
         return {a: b for names in even for a, b in zip(*names, strict=True)}
 
-    def _fingerprint(self, subject: Subject, name: str) -> Fingerprint | None:
-        if (subject.role, name) not in self._fingerprints:
-            weight = main_weight(subject.modules[name])
+    def _fingerprint(self, runner: ModelRunner, name: str) -> Fingerprint | None:
+        if (runner.role, name) not in self._fingerprints:
+            weight = main_weight(runner.modules[name])
             found = None if weight is None else fingerprint(weight, self._dtype)
-            self._fingerprints[subject.role, name] = found
-        return self._fingerprints[subject.role, name]
+            self._fingerprints[runner.role, name] = found
+        return self._fingerprints[runner.role, name]
 
 
 def _by_names(pairing: Pairing) -> dict[str, str]:
-    ours, theirs = (side.subject.modules for side in pairing.sides)
+    ours, theirs = (side.runner.modules for side in pairing.sides)
     return {x: x for x, module in ours.items() if x and type(module) is type(theirs.get(x))}
 
 
@@ -102,7 +102,7 @@ def _of_one_architecture(pairing: Pairing) -> Iterator[Pair]:
             and key in others
             and ours.trace[key].shape == theirs.trace[key].shape
         ):
-            layer = ours.subject.modules[key.module]
+            layer = ours.runner.modules[key.module]
             is_called_once = key._replace(call=1) not in ours.trace and not key.call
             if is_called_once and not any(layer.children()) and main_weight(layer) is not None:
                 yield from pairing.ways(key, key)[:1]

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
-from pyhookext.comparison.kept import Kept
+from pyhookext.comparison.model_runner import ModelRunner, Visit
 from pyhookext.comparison.pairing import Pair, Pairing
 from pyhookext.comparison.precision import FLOAT32, FLOAT64, INT8, Precision
 from pyhookext.comparison.recast import Recipe
 from pyhookext.comparison.scores import Score, score
-from pyhookext.comparison.subject import Subject, Visit
-from pyhookext.comparison.values import Key, Value, comparable
+from pyhookext.comparison.tensor_cache import TensorCache
+from pyhookext.comparison.trace import Key, Value, comparable
 from pyhookext.errors import Error
 
 # Sees a pair, the candidate's part and the reference's. It says whether to overwrite the latter.
@@ -24,7 +24,7 @@ _TRUTH = Recipe(torch.float64, throughout=True)
 _MOST_ROUNDING = 0.01
 
 
-def forcing(pairing: Pairing, kept: Kept, look: Look = lambda *_: True) -> Visit:
+def forcing(pairing: Pairing, cache: TensorCache, look: Look = lambda *_: True) -> Visit:
     """Overwrites each paired value of the reference with the candidate's."""
     by_key = pairing.by_reference
 
@@ -39,7 +39,7 @@ def forcing(pairing: Pairing, kept: Kept, look: Look = lambda *_: True) -> Visit
         substitute = None
         for pair in by_key[key]:
             theirs = pair.reference.layout.of(values)
-            ours = kept[pairing.candidate.trace[pair.candidate.key].origin]
+            ours = cache[pairing.candidate.trace[pair.candidate.key].origin]
             ours = pair.candidate.layout.of(ours).to(theirs.device).reshape(theirs.shape)
             if not look(pair, ours, theirs) or key.is_result or tensor.is_quantized:
                 continue
@@ -56,8 +56,8 @@ def forcing(pairing: Pairing, kept: Kept, look: Look = lambda *_: True) -> Visit
 class Meter:
     """Scores pairs against the reference in float64, and in the precision of each pair."""
 
-    def __init__(self, reference: Subject, kept: Kept) -> None:
-        self._reference, self._kept = reference, kept
+    def __init__(self, reference: ModelRunner, cache: TensorCache) -> None:
+        self._reference, self._cache = reference, cache
         # Why the reference does not run in float64, once it has failed to.
         self.no_float64: str | None = None
 
@@ -75,7 +75,7 @@ class Meter:
             return self._scores(precisions, run, by_recipe.get(None, ()))
         finally:
             for pair in precisions:
-                self._kept.discard(pair)
+                self._cache.discard(pair)
 
     def _rounding_as(self, precision: Precision) -> Recipe | None:
         own = self._reference.recipe or self._reference
@@ -86,7 +86,7 @@ class Meter:
     def _keep_rounded(self, run: Run, recipe: Recipe | None, pairs: Collection[Pair]) -> None:
         def keep(pair: Pair, _: Tensor, theirs: Tensor) -> bool:
             if pair in pairs:
-                self._kept.put(pair, theirs)
+                self._cache.put(pair, theirs)
             return True
 
         try:
@@ -103,7 +103,7 @@ class Meter:
 
         def look(pair: Pair, ours: Tensor, theirs: Tensor) -> bool:
             if pair in precisions:
-                rounded = self._kept.get(pair)
+                rounded = self._cache.get(pair)
                 if rounded is not None and rounded.shape != theirs.shape:
                     rounded = None
                 exact = not self.no_float64
@@ -124,6 +124,6 @@ class Meter:
                 self.no_float64 = "it gives quite other values there"
         scores.clear()
         for pair in plain:
-            self._kept.discard(pair)
+            self._cache.discard(pair)
         run(look, None)
         return scores

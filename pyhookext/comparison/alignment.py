@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pyhookext.comparison.kept import Kept
-from pyhookext.comparison.matching import Matcher
-from pyhookext.comparison.measuring import Look, Meter, forcing
+from pyhookext.comparison.local_error import Look, Meter, forcing
+from pyhookext.comparison.model_runner import ModelRunner, Visit
+from pyhookext.comparison.output_pairs import given_pairs, pair_results, unpaired_results
 from pyhookext.comparison.pairing import CLOSE, Pair, Pairing, Side
 from pyhookext.comparison.precision import EXACT, FLOAT32, TF32, Precision
 from pyhookext.comparison.recast import Recipe
-from pyhookext.comparison.results import given_pairs, pair_results, unpaired_results
 from pyhookext.comparison.scores import Score
 from pyhookext.comparison.sketches import Sketches
-from pyhookext.comparison.subject import Subject, Visit
-from pyhookext.comparison.values import Key, Trace, Value, comparable, live, span_precisions
+from pyhookext.comparison.tensor_cache import TensorCache
+from pyhookext.comparison.trace import Key, Trace, Value, comparable, live, span_precisions
+from pyhookext.comparison.value_matching import Matcher
 
 
 @dataclass
@@ -28,12 +28,12 @@ class Options:
     any_layout: bool
 
 
-class Search:
+class Alignment:
     def __init__(
-        self, candidate: Subject, reference: Subject, kept: Kept, options: Options
+        self, candidate: ModelRunner, reference: ModelRunner, cache: TensorCache, options: Options
     ) -> None:
-        self.kept, self.options = kept, options
-        self.meter = Meter(reference, kept)
+        self.cache, self.options = cache, options
+        self.meter = Meter(reference, cache)
         self.scores: dict[Pair, Score] = {}
         # Pairs that were made only to narrow down a fault, and pairs that proved false.
         self.guessed: set[Pair] = set()
@@ -46,7 +46,7 @@ class Search:
 
         def keep(key: Key, tensor: Tensor, value: Value | None) -> None:
             if value and not value.alias_of:
-                kept.put(key, comparable(tensor))
+                cache.put(key, comparable(tensor))
 
         flow = candidate.trace(keep)
         self.main_precision = _main_precision(flow.products, flow.trace)
@@ -54,7 +54,7 @@ class Search:
         theirs = self._survey(reference, self._keep_result)
         sketches = Sketches({each.shape for each in theirs.trace.values()})
         for key, value in flow.trace.items():
-            sketches.add(key, kept[value.origin])
+            sketches.add(key, cache[value.origin])
         ours = Side(candidate, flow.trace, sketches)
 
         self.given = given_pairs(ours, theirs, options.names)
@@ -65,7 +65,7 @@ class Search:
         self.unpaired_results = unpaired_results(self.whole)
         self.pairing = self._matched(self._live(ours, 0), self._live(theirs, 1), [])
         for key in flow.trace.keys() - self.pairing.candidate.trace.keys():
-            kept.discard(key)
+            cache.discard(key)
 
     def past(self, ratio: float) -> list[Pair]:
         """In the reference's order."""
@@ -77,7 +77,7 @@ class Search:
 
     def measure(self) -> None:
         def run(look: Look, recipe: Recipe | None) -> None:
-            self.pairing.reference.subject.run(forcing(self.pairing, self.kept, look), recipe)
+            self.pairing.reference.runner.run(forcing(self.pairing, self.cache, look), recipe)
 
         precisions = self.precisions()
         for pair in filter(self._repeats_a_pair, self.results):
@@ -87,7 +87,7 @@ class Search:
     def rematched(self) -> Pairing:
         """With its paired values overwritten, the reference matches again past a fault."""
         pairing = self.pairing
-        theirs = self._survey(pairing.reference.subject, forcing(pairing, self.kept))
+        theirs = self._survey(pairing.reference.runner, forcing(pairing, self.cache))
         return self._matched(pairing.candidate, self._live(theirs, 1), pairing.pairs)
 
     def drop(self, pairs: set[Pair]) -> None:
@@ -114,7 +114,7 @@ class Search:
 
     def promoted(self, precision: Precision) -> Precision:
         """What `promote=` and `precision=` make of it."""
-        if self.pairing.candidate.subject.recipe and not precision.is_quantised:
+        if self.pairing.candidate.runner.recipe and not precision.is_quantised:
             precision = min(precision, FLOAT32)
         return precision if precision == EXACT else max(precision, self.options.precision)
 
@@ -127,9 +127,9 @@ class Search:
 
     def _keep_result(self, key: Key, tensor: Tensor, _: Value | None) -> None:
         if key.is_result:
-            self.kept.put(("reference", key), comparable(tensor))
+            self.cache.put(("reference", key), comparable(tensor))
 
-    def _survey(self, reference: Subject, then: Visit) -> Side:
+    def _survey(self, reference: ModelRunner, then: Visit) -> Side:
         sketches = Sketches(self._shapes)
 
         def visit(key: Key, tensor: Tensor, value: Value | None) -> Tensor | None:
@@ -142,7 +142,7 @@ class Search:
         ends = {each[place].key for each in self.whole.pairs}
         if all(self.unpaired_results):
             ends.update(self.unpaired_results[place])
-        return Side(side.subject, live(side.trace, ends & side.trace.keys()), side.sketches)
+        return Side(side.runner, live(side.trace, ends & side.trace.keys()), side.sketches)
 
     def _matched(self, ours: Side, theirs: Side, earlier: Iterable[Pair]) -> Pairing:
         def allowed(pair: Pair, distance: float) -> bool:

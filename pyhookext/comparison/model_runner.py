@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from pyhookext.comparison.dataflow import Dataflow, Overwritten
 from pyhookext.comparison.recast import Recast, Recipe, weights_of
-from pyhookext.comparison.values import Key, Value
+from pyhookext.comparison.trace import Key, Value
 from pyhookext.devices.containers import items
 from pyhookext.errors import InvalidValueError, UnsupportedError
 from pyhookext.hooks.tensors import Suffixed, suffixed_arguments, suffixed_tensors
+from pyhookext.incidents.isolation import ArgumentCopier, device_of, is_plain_object, with_stand_ins
 from pyhookext.incidents.model_call import TensorCopier
-from pyhookext.isolation import ArgumentCopier, device_of, is_plain_object, with_stand_ins
 from pyhookext.torch_internals import in_backward
 from pyhookext.torch_internals.compiler import without_compiling
 from pyhookext.torch_internals.modes import without_modes
@@ -33,7 +33,7 @@ Results = dict[Key, Tensor]
 _OBJECT_DEPTH = 6
 
 
-class Subject:
+class ModelRunner:
     def __init__(self, role: str, model: nn.Module, inputs: Any) -> None:
         self.role, self.model = role, unwrap(model)
         # DDP's own forward pass would wait for the other ranks.

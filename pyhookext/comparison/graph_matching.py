@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from pyhookext.comparison.pairing import RELATED, Pair, Pairing
-from pyhookext.comparison.values import Key
+from pyhookext.comparison.trace import Key
 
 # Only so many unpaired values after the last good pair are looked at.
 _NEAREST = 64

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
-from pyhookext.comparison.parameters import parameters_of
-from pyhookext.comparison.subject import Results, Subject, Visit
-from pyhookext.comparison.values import Key, Value
+from pyhookext.comparison.model_runner import ModelRunner, Results, Visit
+from pyhookext.comparison.parameter_pairs import parameters_of
+from pyhookext.comparison.trace import Key, Value
 from pyhookext.errors import InvalidValueError
 from pyhookext.torch_internals import version, view_base
 from pyhookext.torch_internals.modes import without_modes
@@ -26,17 +26,17 @@ def own_gradient(key: Key) -> Key:
     return key._replace(at="grad_input")
 
 
-class Backward:
+class BackwardPass:
     """`see` gets each of the `wanted` gradients, and may return one to take its place."""
 
     def __init__(
         self,
-        subject: Subject,
+        runner: ModelRunner,
         wanted: Collection[Key],
         seeds: Mapping[Key, Tensor],
         see: Callable[[Key, Tensor], Tensor | None],
     ) -> None:
-        self._subject, self._wanted, self._seeds, self._see = subject, wanted, seeds, see
+        self._subject, self._wanted, self._seeds, self._see = runner, wanted, seeds, see
         # The gradients that could have come, and those that did.
         self.awaited: set[Key] = set()
         self.arrived: set[Key] = set()

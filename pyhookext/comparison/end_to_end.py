@@ -5,15 +5,15 @@ import math
 from torch import Tensor
 
 from pyhookext.comparison import causes
+from pyhookext.comparison.alignment import Alignment
 from pyhookext.comparison.blame import Fault, symptoms
-from pyhookext.comparison.measuring import Look
+from pyhookext.comparison.local_error import Look
+from pyhookext.comparison.model_runner import ModelRunner
 from pyhookext.comparison.pairing import Pair
 from pyhookext.comparison.precision import FLOAT32, Precision
 from pyhookext.comparison.recast import Recipe
 from pyhookext.comparison.scores import Score, score
-from pyhookext.comparison.search import Search
-from pyhookext.comparison.subject import Subject
-from pyhookext.comparison.values import common_ancestor, comparable, span_precisions
+from pyhookext.comparison.trace import common_ancestor, comparable, span_precisions
 from pyhookext.errors import InvalidValueError
 from pyhookext.reports.table import label
 from pyhookext.text import listed
@@ -27,16 +27,16 @@ DRIFT = 8
 Returned = dict[Pair, Tensor]
 
 
-class Outputs:
+class EndToEnd:
     """The layers are traced eagerly and overwritten, which could hide what this finds."""
 
-    def __init__(self, search: Search) -> None:
-        self._search = search
-        self._ours, self._theirs = (side.subject for side in search.whole.sides)
-        ours, theirs = (span_precisions(side.trace, ()) for side in search.whole.sides)
+    def __init__(self, alignment: Alignment) -> None:
+        self._alignment = alignment
+        self._ours, self._theirs = (side.runner for side in alignment.whole.sides)
+        ours, theirs = (span_precisions(side.trace, ()) for side in alignment.whole.sides)
         self._precisions = {
-            each: search.promoted(max(ours[each.candidate.key], theirs[each.reference.key]))
-            for each in search.results
+            each: alignment.promoted(max(ours[each.candidate.key], theirs[each.reference.key]))
+            for each in alignment.results
         }
         self.scores: dict[Pair, Score] = {}
 
@@ -51,8 +51,10 @@ class Outputs:
 
     def fault(self, look_closely: bool) -> Fault | None:
         """Also fills `scores`, whose `expected` is measured only if the error calls for it."""
-        search, traced, theirs = self._search, self._traced(0), self._traced(1)
-        precisions = {x: max([y, *search.unpromoted.values()]) for x, y in self._precisions.items()}
+        alignment, traced, theirs = self._alignment, self._traced(0), self._traced(1)
+        precisions = {
+            x: max([y, *alignment.unpromoted.values()]) for x, y in self._precisions.items()
+        }
         eager = self.scores = {
             x: score(traced[x], theirs[x], None, y) for x, y in precisions.items()
         }
@@ -62,8 +64,8 @@ class Outputs:
         as_traced = self._agree(called, traced, FLOAT32, 1)
         if not as_traced and self._is_random(0, called, traced):
             return self._random_candidate()
-        local = math.hypot(*(x.expected for x in search.scores.values()))
-        limit = search.options.threshold * (DRIFT if as_traced else 1)
+        local = math.hypot(*(x.expected for x in alignment.scores.values()))
+        limit = alignment.options.threshold * (DRIFT if as_traced else 1)
         if as_traced and all(each.error <= local * limit for each in eager.values()):
             return None
 
@@ -71,10 +73,12 @@ class Outputs:
             for pair, tensor in self._called(1, recipe).items():
                 look(pair, called[pair], tensor)
 
-        self.scores = search.meter.measure(precisions, run)
+        self.scores = alignment.meter.measure(precisions, run)
         for pair, each in self.scores.items():
             # The eager candidate has passed, so as much rounding as it shows is to be expected.
-            least = max(eager[pair].error * (not as_traced), local * bool(search.meter.no_float64))
+            least = max(
+                eager[pair].error * (not as_traced), local * bool(alignment.meter.no_float64)
+            )
             self.scores[pair] = each._replace(expected=max(each.expected, least))
             if not self.scores[pair].ratio <= limit:
                 fault = compiled_fault(self._ours, pair, "another result")
@@ -85,17 +89,19 @@ class Outputs:
         return None
 
     def _traced(self, place: int) -> Returned:
-        kept, trace = self._search.kept, self._search.whole.candidate.trace
+        cache, trace = self._alignment.cache, self._alignment.whole.candidate.trace
         return {
             pair: pair[place].layout.of(
-                kept["reference", pair.reference.key] if place else kept[trace[pair[0].key].origin]
+                cache["reference", pair.reference.key]
+                if place
+                else cache[trace[pair[0].key].origin]
             )
             for pair in self._precisions
         }
 
     def _called(self, place: int, recipe: Recipe | None = None) -> Returned:
-        side, found = self._search.whole.sides[place], {}
-        results = side.subject.results(recipe)
+        side, found = self._alignment.whole.sides[place], {}
+        results = side.runner.results(recipe)
         for pair in self._precisions:
             key, layout = pair[place]
             # DataParallel stacks the losses of its replicas, and rebuilds what holds them.
@@ -105,9 +111,9 @@ class Outputs:
 
     def _is_random(self, place: int, called: Returned, traced: Returned) -> bool:
         """A GPU may also change the order of a sum from run to run, which is only rounding."""
-        subject = self._search.whole.sides[place].subject
-        precision = FLOAT32 if subject.drawing else None
-        threshold = self._search.options.threshold
+        runner = self._alignment.whole.sides[place].runner
+        precision = FLOAT32 if runner.drawing else None
+        threshold = self._alignment.options.threshold
         if self._agree(called, traced, precision, threshold):
             return False
         return not self._agree(called, self._called(place), precision, threshold)
@@ -123,8 +129,8 @@ class Outputs:
         return Fault(name, next(iter(self.scores)), None, found)
 
 
-def compiled_fault(subject: Subject, pair: Pair, what: str) -> Fault:
-    model = subject.as_called
+def compiled_fault(runner: ModelRunner, pair: Pair, what: str) -> Fault:
+    model = runner.as_called
     keys = [join(name, "x") for name, module in model.named_modules() if is_compiled(module)]
     names = (each.rpartition(".")[0] for each in plain_names(model, keys).values())
     how = "compiled" if keys else "as it is called, compiled or in parallel,"
@@ -132,8 +138,8 @@ def compiled_fault(subject: Subject, pair: Pair, what: str) -> Fault:
     return Fault(common_ancestor(names), pair, None, [cause])
 
 
-def _random_reference(subject: Subject) -> str:
-    modules = {label(x): subject.modules[x].training for x in subject.drawing}
+def _random_reference(runner: ModelRunner) -> str:
+    modules = {label(x): runner.modules[x].training for x in runner.drawing}
     advice = "Seed or switch off whatever it draws at random."
     if training := [name for name, is_training in modules.items() if is_training]:
         advice = f"Call reference.eval(), as it has layers in train mode: {listed(training, 3)}."

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pyhookext.comparison.pairing import RELATED, Pair, Pairing, Side
 from pyhookext.comparison.sketches import Part
-from pyhookext.comparison.values import Key
+from pyhookext.comparison.trace import Key
 from pyhookext.errors import InvalidValueError, suggestion
 
 
@@ -42,7 +42,7 @@ def _named(side: Side, name: str) -> list[Key]:
         return found
     known = {x.module + x.path for x in side.trace if x.at == "output"}
     raise InvalidValueError(
-        f"pairs= names {name!r}, which returned no tensor in the {side.subject.role}. It maps the "
+        f"pairs= names {name!r}, which returned no tensor in the {side.runner.role}. It maps the "
         f"reference's names to the candidate's. {suggestion(name, known)}"
     )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pyhookext.errors import UnsupportedError
 
 
-class Kept:
+class TensorCache:
     def __init__(self, max_bytes: int) -> None:
         self.spilled_bytes = 0
         self._room, self._files = max_bytes, 0
