@@ -1,6 +1,6 @@
 """Turns the wrong pairs into the modules that are at fault, each with what is known of why."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -10,6 +10,7 @@ from pyhookext.comparison.alignment import Alignment
 from pyhookext.comparison.pairing import Pair
 from pyhookext.comparison.precision import FLOAT16, precision_of
 from pyhookext.comparison.refinement import UNUSUAL
+from pyhookext.comparison.roles import mismatched
 from pyhookext.comparison.scores import Score
 from pyhookext.comparison.trace import Key, common_ancestor, span_precisions
 from pyhookext.comparison.weights import common_dtype
@@ -43,15 +44,20 @@ class Blame:
 
     def faults(self) -> list[Fault]:
         found: dict[str, Fault] = {}
-        doubtful, cast = self.wrong & self._alignment.guessed, set[str]()
+        strays, cast = mismatched(self._pairing, self.wrong), set[str]()
+        doubtful = strays | (self.wrong & self._alignment.guessed)
         for pair in sorted(self.wrong, key=lambda each: self._ours.places[each.candidate.key]):
             module = common_ancestor(self._ours.trace[x].owner for x in self._steps(pair, 0))
             fault = Fault(module, pair, self._last_good(pair))
+            if pair in strays and _is_within(module, found):
+                continue
             if slip := self._slip_in_dtype(pair):
                 fault.module, fault.causes = self._outermost_in_dtype(module), [slip]
-                if any(common_ancestor([each, fault.module]) == each for each in cast):
+                if _is_within(fault.module, cast):
                     continue
                 cast.add(fault.module)
+            elif set_otherwise := self._set_otherwise_on_the_way(pair, module):
+                fault.module, fault.causes = set_otherwise
             else:
                 fault.causes, score = list(self._causes(pair)), self._alignment.scores[pair]
                 if found and not fault.causes and doubtful.intersection(self._pairing.before(pair)):
@@ -60,6 +66,18 @@ class Blame:
                 fault.causes = fault.causes or list(self._other_inputs(pair))
             found.setdefault(fault.module, fault)
         return list(found.values())
+
+    def _set_otherwise_on_the_way(self, pair: Pair, module: str) -> tuple[str, list[str]] | None:
+        """Wrong indices, and tensors of another shape, have no pair that would show the fault."""
+        unpaired, _ = self._pairing.of_candidate.span(pair.candidate.key)
+        for key in sorted(unpaired, key=self._ours.places.__getitem__):
+            value, ours = self._ours.trace[key], self._ours.owner(key)
+            theirs = self._theirs.runner.modules.get(value.owner)
+            if value.alias_of or value.owner == module or type(ours) is not type(theirs):
+                continue
+            if theirs is not None and (found := causes.settings(ours, theirs)):
+                return value.owner, list(found.values())
+        return None
 
     def _last_good(self, pair: Pair) -> str | None:
         trace = self._ours.trace
@@ -105,7 +123,7 @@ class Blame:
         elif is_extra:
             yield "The reference has no such step."
         elif len(layers[1]) > len(layers[0]):
-            names = [f"{label(x.module)} ({self._theirs.kind(x)})" for x in layers[1]]
+            names = [f"{label(x.module)!r} ({self._theirs.kind(x)})" for x in layers[1]]
             more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
             yield f"In its place the reference runs {', then '.join(names[:_MOST_NAMED])}{more}."
 
@@ -118,7 +136,7 @@ class Blame:
             for keys in (ours - theirs, theirs - ours)
         )
         if len(extra) == len(missing) == 1:
-            yield f"It reads {extra[0]}, where the reference reads what is here {missing[0]}."
+            yield f"It reads {extra[0]!r}, where the reference reads what is here {missing[0]!r}."
 
     def _slip_in_dtype(self, pair: Pair) -> str | None:
         score, actual = self._alignment.scores[pair], self._precisions[pair.candidate.key]
@@ -144,6 +162,10 @@ class Blame:
                 break
             name = parent
         return name
+
+
+def _is_within(module: str, others: Iterable[str]) -> bool:
+    return any(common_ancestor([each, module]) == each for each in others)
 
 
 def symptoms(score: Score) -> Iterator[str]:

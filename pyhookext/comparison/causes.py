@@ -94,10 +94,12 @@ class Weights:
         if known == fingerprint(theirs, self._dtype):
             return "has the reference's numbers in another order"
         if known in self._names:
-            return f"is the reference's {self._names[known]}"
+            return f"is the reference's {self._names[known]!r}"
         found = difference(ours, theirs)
         if abs(found.correlation) < 0.2 and ours.numel() >= 64:
-            return "is unrelated to the reference's, as if it was never loaded"
+            return (
+                "is unrelated to the reference's, as if it was never loaded or is another layer's"
+            )
         return f"differs from the reference's by up to {found.max_difference:.3g}"
 
     @functools.cached_property

@@ -46,7 +46,7 @@ class _Contents:
 
 class Dataflow(EagerDispatchMode):
     def __init__(self, overwritten: Overwritten) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace: Trace = {}
         # The names of the modules that are running, outermost first.
         self.running = [""]

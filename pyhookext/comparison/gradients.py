@@ -12,7 +12,7 @@ from pyhookext.comparison.end_to_end import DRIFT, compiled_fault
 from pyhookext.comparison.local_error import Look, forcing
 from pyhookext.comparison.pairing import Pair
 from pyhookext.comparison.parameter_pairs import pair_parameters, parameters_of
-from pyhookext.comparison.precision import FLOAT64, Precision, precision_of
+from pyhookext.comparison.precision import FLOAT32, FLOAT64, Precision, precision_of
 from pyhookext.comparison.recast import Recipe
 from pyhookext.comparison.scores import Score
 from pyhookext.comparison.trace import Key, Value, common_ancestor, comparable
@@ -120,8 +120,14 @@ class Gradients:
         if as_called:
             runner.results(backward=backward)
         else:
-            runner.run(backward.after(lambda *_: None), backward=backward)
+            runner.run(backward.after(self._keep_value), backward=backward)
         return backward
+
+    def _keep_value(self, key: Key, tensor: Tensor, _: Value | None) -> None:
+        """With gradients on, torch may choose other kernels, and a ReLU may then fall otherwise."""
+        value = self._ours.trace.get(key)
+        if value and not value.alias_of and (values := comparable(tensor)).shape == value.shape:
+            self._cache.put(key, values)
 
     def _is_comparable(self, pair: Pair) -> bool:
         return (
@@ -166,7 +172,9 @@ class Gradients:
         scores = self._alignment.meter.measure(
             {x: self._precision(x, coarsest) for x in pairs}, run
         )
-        self._measured = scores if forced else self._measured
+        scores = {x: y._replace(expected=max(y.expected, _least(y))) for x, y in scores.items()}
+        if forced:
+            self._measured = scores
         return scores
 
     def _candidates(self, pair: Pair) -> Tensor:
@@ -244,6 +252,11 @@ class Gradients:
             local[pair] = self.scores[pair]
             self.faults.append(compiled_fault(self._ours.runner, pair, "other gradients"))
         self.scores = local
+
+
+def _least(score: Score) -> float:
+    """Fused attention computes its softmax again in the backward pass, and less exactly."""
+    return 16 * min(score.precision, FLOAT32).epsilon
 
 
 _CUT = "No gradient passes through it, as after detach() or under no_grad()."

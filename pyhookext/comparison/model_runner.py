@@ -72,7 +72,7 @@ class ModelRunner:
     ) -> None:
         recipe = recipe or self.recipe
         with self._prepared(recipe, bool(backward)) as (args, kwargs), without_compiling():
-            boundaries = _Boundaries(visit, flow)
+            boundaries = _Boundaries(visit, flow, is_recast=recipe is not None)
             boundaries.attach(self.modules)
             with self._recast(recipe, bool(backward)), flow or contextlib.nullcontext():
                 entered = boundaries.enter("", self.model, args, kwargs)
@@ -151,8 +151,8 @@ class ModelRunner:
 class _Boundaries:
     """The hooks of one run."""
 
-    def __init__(self, visit: Visit, flow: Dataflow | None) -> None:
-        self._visit, self._flow = visit, flow
+    def __init__(self, visit: Visit, flow: Dataflow | None, *, is_recast: bool) -> None:
+        self._visit, self._flow, self._is_recast = visit, flow, is_recast
         self._calls: Counter[tuple[str, str]] = Counter()
         self._running = flow.running if flow else [""]
         self._inputs: dict[str, frozenset[Key]] = {}
@@ -202,7 +202,9 @@ class _Boundaries:
         """The substitutes, by the id of what they replace."""
         call = self._calls[name, at]
         self._calls[name, at] += 1
-        keys, substitutes = [], dict[int, Tensor]()
+        # A weight that is passed to a module, as in a parametrisation, is cast by any op on it.
+        weights = (x for _, x in found if self._is_recast and isinstance(x, nn.Parameter))
+        keys, substitutes = [], {id(each): each.view_as(each) for each in weights}
         inputs = self._inputs.get(name, frozenset()) if at == "output" else frozenset()
         with without_modes():
             for path, original in found:

@@ -90,17 +90,19 @@ class Pairing:
 
     def add(self, pair: Pair) -> bool:
         """Unless either part is taken, or is not in this run."""
-        for side, claims, part in zip(self.sides, self.claims, pair, strict=True):
-            is_there = part.key in side.trace and part.layout in side.sketches.layouts(part.key)
-            if not (is_there and claims.is_free(part)):
-                return False
-        if not self._fits(pair):
+        if not (self.can_hold(pair) and all(map(Claims.is_free, self.claims, pair))):
             return False
         for claims, part in zip(self.claims, pair, strict=True):
             claims.parts.setdefault(part.key, []).append(part)
         self.pairs.append(pair)
         self.by_reference.setdefault(pair.reference.key, []).append(pair)
         return True
+
+    def can_hold(self, pair: Pair) -> bool:
+        return all(
+            part.key in side.trace and part.layout in side.sketches.layouts(part.key)
+            for side, part in zip(self.sides, pair, strict=True)
+        ) and self._fits(pair)
 
     def before(self, pair: Pair) -> list[Pair]:
         """The pairs whose values the reference computes this one from."""

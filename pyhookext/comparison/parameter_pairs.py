@@ -22,7 +22,7 @@ def pair_parameters(activations: Pairing) -> Pairing:
     """By their values, and first within paired modules, since fresh norms and biases are alike."""
     runners = [side.runner for side in activations.sides]
     tensors = [{x: comparable(y) for x, y in parameters_of(each).items()} for each in runners]
-    pairing = Pairing(*(_side(runners[n], tensors[n], tensors[1 - n]) for n in (0, 1)))
+    pairing = Pairing(_side(runners[0], *tensors), _side(runners[1], *reversed(tensors)))
     own: list[dict[str, list[Key]]] = [{}, {}]
     for place, keys in enumerate(tensors):
         for key in keys:
@@ -47,6 +47,10 @@ def pair_parameters(activations: Pairing) -> Pairing:
         found: list[tuple[float, Pair]] = list(pairing.alike(ours, theirs, CLOSE))
         for _, pair in found:
             pairing.add(pair)
+    for key in (x for x in tensors[0] if x in tensors[1]):
+        for pair in pairing.ways(key, key)[:1]:
+            if pairing.distance(pair) < CLOSE:
+                pairing.add(pair)
     return pairing
 
 

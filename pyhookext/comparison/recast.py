@@ -107,7 +107,7 @@ class Recast(TorchFunctionMode):
             return self._dtype
         if name in _METADATA or (attribute and not (is_weight and attribute in _VIEWS)):
             return func(*args, **kwargs)
-        if name in _LOOKUPS:
+        if name in _LOOKUPS and not kwargs.get("max_norm"):
             table = next((each for each in args if id(each) in self._weights), None)
             result = func(*args, **kwargs)
             return result if table is None else self._cast(result, self._weights[id(table)])
@@ -187,7 +187,7 @@ class Recast(TorchFunctionMode):
             return value
 
         def cast() -> Tensor:
-            return value.to(rounding or value.dtype).to(dtype)  # type: ignore[no-any-return]
+            return value.to(rounding or value.dtype).to(dtype)
 
         dtype = self._dtype
         result = cast()

@@ -1,7 +1,5 @@
 """Mends the pairing, until each pair that is wrong is wrong in its own right."""
 
-import re
-from collections import Counter
 from collections.abc import Collection
 
 import torch
@@ -10,8 +8,9 @@ from torch import Tensor
 from pyhookext.comparison.alignment import Alignment
 from pyhookext.comparison.graph_matching import guesses
 from pyhookext.comparison.local_error import forcing
-from pyhookext.comparison.pairing import Pair, Pairing, Side
+from pyhookext.comparison.pairing import Pair, Pairing
 from pyhookext.comparison.precision import precision_of
+from pyhookext.comparison.roles import seldom_paired, uncrossed
 from pyhookext.comparison.scores import score
 from pyhookext.comparison.trace import Key, upstream
 from pyhookext.comparison.weights import own_weights
@@ -29,10 +28,10 @@ def refine(alignment: Alignment) -> None:
         if not alignment.wrong:
             return
         fresh = alignment.rematched() if _is_in_doubt(alignment) else alignment.pairing
-        oddities = _oddities(alignment, fresh)
+        oddities = seldom_paired(alignment.pairing, fresh, alignment.wrong)
         if _bears_on_faults(alignment, fresh):
             alignment.pairing = fresh
-        elif _keep_unpromoted(alignment):
+        elif _uncross(alignment) or _keep_unpromoted(alignment):
             pass
         elif dropped := _harmless(alignment):
             alignment.reparametrised |= {each.candidate.key for each in dropped}
@@ -77,6 +76,17 @@ def _bears_on_faults(alignment: Alignment, fresh: Pairing) -> bool:
         return True
     added = {each.candidate.key for each in set(fresh.pairs) - set(alignment.pairing.pairs)}
     return any(added & _gap(alignment.pairing, each) for each in alignment.wrong)
+
+
+def _uncross(alignment: Alignment) -> bool:
+    found = uncrossed(alignment.pairing, alignment.wrong)
+    mended = {
+        old: new for old, new in found if not (old in alignment.given or new in alignment.banned)
+    }
+    alignment.drop(set(mended))
+    for pair in mended.values():
+        alignment.pairing.add(pair)
+    return bool(mended)
 
 
 def _keep_unpromoted(alignment: Alignment) -> bool:
@@ -131,28 +141,6 @@ def _lenient_run(alignment: Alignment, faults: set[Pair]) -> tuple[set[Pair], se
 
     alignment.pairing.reference.runner.run(forcing(alignment.pairing, alignment.cache, look))
     return astray, healed
-
-
-def _oddities(alignment: Alignment, fresh: Pairing) -> list[set[Key]]:
-    """For each model, the values whose role has no counterpart in most of the sound blocks."""
-    found = []
-    for place, (side, claims) in enumerate(zip(fresh.sides, fresh.claims, strict=True)):
-        keys = [each[place].key for each in alignment.wrong]
-        paired = alignment.pairing.claims[place]
-        doubtful = set(keys).union(*(paired.span(each)[0] for each in keys))
-        # The reference may well pass on a tensor where a faulty candidate changes it.
-        roles = {x: _role(side, x) for x, y in side.trace.items() if not (place and y.alias_of)}
-        votes: Counter[tuple[object, ...]] = Counter()
-        for key in roles.keys() - doubtful:
-            votes[roles[key]] += 1 if key in claims.parts else -1
-        found.append({key for key, role in roles.items() if votes[role] < 0})
-    return found
-
-
-def _role(side: Side, key: Key) -> tuple[object, ...]:
-    """The same for a value in each of the repeated blocks."""
-    name = re.sub(r"\d+(?=\.)", "*", key.module)
-    return name, key.at, key.path, side.kind(key), bool(side.trace[key].alias_of)
 
 
 def _is_odd(pair: Pair, oddities: Collection[set[Key]]) -> bool:

@@ -26,7 +26,8 @@ class Row:
     reference: str
     # The candidate's module that made the tensor.
     module: str
-    # "input", "output", "grad_input", "grad_output" or "param_grad".
+    # "input", "output", "param_grad", "grad_output", "total_grad_input" or one module's share of
+    # that, "grad_input".
     at: str
     error: float
     expected: float
@@ -52,10 +53,10 @@ class Culprit:
     def evidence(self) -> list[str]:
         row = self.row
         lines = [
-            f"{row.candidate} is off by {_relative(row.error)} from the reference's "
-            f"{row.reference}.",
+            f"{row.candidate!r} is off by {_relative(row.error)} from the reference's "
+            f"{row.reference!r}.",
             f"Rounding in {row.precision} explains {_relative(row.expected)}." * bool(row.expected),
-            f"The last good tensor is {self.last_good}." * bool(self.last_good),
+            f"The last good tensor is {self.last_good!r}." * bool(self.last_good),
         ]
         return [each for each in lines if each]
 
@@ -141,19 +142,19 @@ class Comparison:
 
     def _headline(self) -> str:
         if self.same:
-            return f"Same: {self.candidate} differs from {self.reference} by rounding alone."
+            return "Same: the candidate differs from the reference by rounding alone."
         others = len(self.faults) - 1
         more = f", and in {counted(others, 'more module')}" * bool(others)
-        place = self.culprit or "its own forward()"
-        return f"Different: {self.candidate} parts from {self.reference} in {place}{more}."
+        place = repr(self.culprit) if self.culprit else "its own forward()"
+        return f"Different: the candidate first goes wrong in {place}{more}."
 
     def _summary(self) -> str:
         share = math.floor(100 * self.paired)
-        text = f"{counted(len(self.rows), 'pair')} compared, which cover {share}% of its tensors."
+        text = f"{counted(len(self.rows), 'pair')} compared: {share}% of the candidate's tensors."
         if self.same and self.rows:
             worst = max(each.ratio for each in self.rows)
             text += (
-                f" The worst is at {worst:.1f} times its rounding, of {self.threshold:g} allowed."
+                f" The worst error is {worst:.1f}x its rounding, of {self.threshold:g}x allowed."
             )
         if self.output_error is not None:
             text += f"\nThe outputs differ by {_relative(self.output_error)}."

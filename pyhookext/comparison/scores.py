@@ -13,6 +13,8 @@ from pyhookext.kernels.difference import difference
 _MASK = -9984
 # A token counts as at most this many median ones, or a few outliers would hide all others.
 _LARGEST_TOKEN = 4
+# So much rounding comes from a few tokens, as when one changes its expert. The rest then decide.
+_BROKEN_TIE, _MANY_TOKENS = 0.02, 8
 
 
 class Score(NamedTuple):
@@ -56,6 +58,14 @@ def score(
     )
     expected = max([least, *(each.norm_difference / size for each in others)])
     error = math.inf if ours.mismatched_nonfinite else ours.norm_difference / size
+    if (
+        others
+        and expected > _BROKEN_TIE
+        and truth.numel() >= _MANY_TOKENS * truth.shape[-1:].numel()
+    ):
+        typical, rounding = (_median_error(each, truth) for each in tensors)
+        if typical * expected > error * (rounding := max(rounding, least)):
+            error, expected = typical, rounding
     factor = math.copysign(ours.norm_a / size, ours.correlation)
     is_scaled = abs(ours.correlation) > 1 - min(error, 1) ** 2 / 200 and truth.numel() > 8
     is_scaled &= abs(ours.mean_a - factor * ours.mean_b) * ours.count**0.5 < error * size / 10
@@ -97,6 +107,10 @@ def _evened(truth: Tensor, *others: Tensor) -> list[Tensor]:
         scales = (most / norms).clamp_max(1)
         tensors = [each * scales for each in tensors]
     return tensors
+
+
+def _median_error(found: Tensor, truth: Tensor) -> float:
+    return float((_token_norms(found - truth) / _token_norms(truth)).nanmedian())
 
 
 def _token_norms(tensor: Tensor) -> Tensor:

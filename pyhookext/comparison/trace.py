@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from pyhookext.comparison.precision import EXACT, Precision, precision_of
-from pyhookext.reports.table import label
 from pyhookext.wrappers import join
 
 
@@ -30,8 +29,10 @@ class Key(NamedTuple):
     def __str__(self) -> str:
         if self.at == "param_grad":
             return f"{join(self.module, self.path)} (param_grad)"
+        if not self.module:
+            return f"model {self.at}{self.path}"
         details = [self.at] * (self.at != "output") + [f"call {self.call + 1}"] * (self.call > 0)
-        return label(self.module) + self.path + (f" ({', '.join(details)})" if details else "")
+        return self.module + self.path + (f" ({', '.join(details)})" if details else "")
 
 
 @dataclass(eq=False)

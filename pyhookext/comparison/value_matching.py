@@ -31,6 +31,9 @@ class Matcher:
         sides, namesakes = pairing.sides, _by_names(pairing)
         if len(namesakes) + 1 == len(sides[0].runner.modules) == len(sides[1].runner.modules):
             add((0, each) for each in _of_one_architecture(pairing))
+        # A view of an overwritten value is as close to the candidate's value as to its view.
+        earlier = list(filter(pairing.can_hold, earlier))
+        add((0, each) for each in earlier if pairing.distance(each) < CLOSE / 2)
         wholes = [[Part(key) for key in side.distinct] for side in sides]
         add(pairing.alike(wholes[0], wholes[1], CLOSE))
         ours, theirs = ([x for key in side.distinct for x in side.parts(key)] for side in sides)

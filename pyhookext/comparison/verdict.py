@@ -152,8 +152,8 @@ def _notes(alignment: Alignment, blame: Blame, rows: list[Row], differs: bool) -
         names = listed(sorted(map(str, alignment.unpromoted)), 3)
         yield f"Not promoted, as their rounded weights have no equal in the reference: {names}."
     guessed = {each.candidate.key for each in alignment.guessed}
-    if keys := alignment.reparametrised - alignment.pairing.of_candidate.parts.keys() - guessed:
-        names = listed(sorted(map(str, keys)), 3)
+    if undone := alignment.reparametrised - alignment.pairing.of_candidate.parts.keys() - guessed:
+        names = listed(sorted(map(str, undone)), 3)
         yield f"Different, but undone by a later layer, as a folded scale is: {names}."
     if alignment.cache.spilled_bytes:
         spilled = byte_text(alignment.cache.spilled_bytes)

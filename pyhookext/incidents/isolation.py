@@ -16,6 +16,7 @@ from pyhookext.torch_internals.tracing import tensor_tables
 # Reaches a tensor in a layer in the list of a cache that a module holds.
 _DEPTH = 5
 _CONTAINERS = dict, list, set
+_SCALARS = {bool, int, float, str, type(None)}
 # A model only refers to these libraries' objects, and other threads may be at work on them.
 _FOREIGN = {"pyhookext", "lightning", "pytorch_lightning", "logging", "threading", "queue", "wandb"}
 
@@ -97,11 +98,15 @@ def _remember(obj: Any, contents: dict[int, tuple[Any, Any]], depth: int) -> Non
         obj = vars(obj)
     if id(obj) in contents:
         return
+    if not obj:  # As most of a module's tables of hooks are.
+        contents[id(obj)] = obj, ()
+        return
     is_mapping = isinstance(obj, dict)
     if isinstance(obj, _CONTAINERS):
         contents[id(obj)] = obj, dict(obj) if is_mapping else list(obj)
-    for each in (obj.values() if is_mapping else obj) if depth and obj else ():
-        _remember(each, contents, depth - 1)
+    for each in (obj.values() if is_mapping else obj) if depth else ():
+        if type(each) not in _SCALARS:
+            _remember(each, contents, depth - 1)
 
 
 def _refill(container: Any, old: Any) -> None:
