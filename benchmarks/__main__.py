@@ -22,6 +22,8 @@ SUITES = (
     "channels",
     "store",
     "checkpoints",
+    "compare",
+    "ports",
     "peers",
 )
 

@@ -1,0 +1,1 @@
+"""Pairs of models, sound or with a planted bug, by which `hx.compare` is scored."""

@@ -1,0 +1,3 @@
+from benchmarks.ports.scoring import score
+
+score(range(3))
