@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pyhookext as hx
-from examples import watch_distilgpt2
+from examples import port_distilgpt2, watch_distilgpt2
 from tests.reference import assert_stats
 from tests.support import python
 
@@ -31,4 +31,13 @@ def test_distilgpt2_matches_float64(capsys):
         assert_stats(stats, *outputs[name])
 
     watch_distilgpt2.main()
-    assert "transformer.h.5.mlp.c_proj" in capsys.readouterr().out
+    assert "in transformer.h.1.mlp.c_proj, where" in capsys.readouterr().out
+
+
+@pytest.mark.pretrained
+def test_the_port_of_distilgpt2_is_faulted_and_then_mended(capsys):
+    port_distilgpt2.main()
+    first, mended, _ = capsys.readouterr().out.split("\n\n")
+    assert "first goes wrong in 'blocks.0.attention.out', and in 5 more modules" in first
+    assert "Its weight is transposed." in first
+    assert "Same: " in mended
