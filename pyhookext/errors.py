@@ -1,8 +1,10 @@
 """The library's errors and its one warning."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Iterable
+from types import FrameType
 
 
 class Error(Exception):
@@ -33,16 +35,24 @@ class Notice(UserWarning):
     """Something was skipped, or takes a slow path."""
 
 
+def notify(message: str) -> None:
+    """A warning at the user's own line: the innermost one outside this library and torch."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and _package_of(frame) in ("pyhookext", "torch", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, Notice, stacklevel=level)
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def warn_without_raising(message: str) -> None:
     """Not even `-W error` may turn a remark about a run into a lost run."""
     try:
-        warnings.warn(message, Notice, stacklevel=2)
+        notify(message)
     except Notice as notice:
         warnings.showwarning(notice, Notice, __file__, 0)
-
-
-def notify(message: str, stacklevel: int = 1) -> None:
-    warnings.warn(message, Notice, stacklevel=stacklevel + 1)
 
 
 def suggestion(wanted: str, known: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """`remap_on_load`: for code that calls `load_state_dict` itself."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from pyhookext.checkpoints.matching.editing import Rename, unused
 from pyhookext.checkpoints.matching.plan import Plan
 from pyhookext.checkpoints.matching.target import Target
 from pyhookext.checkpoints.report import refusal
-from pyhookext.errors import Notice
+from pyhookext.errors import notify
 from pyhookext.wrappers import unwrap
 
 
@@ -48,7 +47,7 @@ class Remapping:
         plan = Plan(Candidates.of_dict(state), None, Target(self._model), self._rename)
         # There is no report to carry it.
         for note in unused(plan.weights, self._rename, plan.pairing.names):
-            warnings.warn(note, Notice, stacklevel=3)
+            notify(note)
         return plan
 
     def _through_a_parent(self, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from pyhookext import torch_internals
-from pyhookext.errors import Notice
+from pyhookext.errors import notify
 from pyhookext.hooks.masks import Mask
 from pyhookext.torch_internals import call_stack
 
@@ -96,7 +95,7 @@ class PassTracker:
         state: PassState | None = _replica.states.get(self) or getattr(self._threads, "state", None)
         if state is None:
             if not (self._made_in_replica or _replica.place) and call_stack.in_parallel_apply():
-                warnings.warn(_UNKNOWN_SPLIT, Notice, stacklevel=2)
+                notify(_UNKNOWN_SPLIT)
             owner, serials = threading.current_thread(), itertools.count()
             state = self._threads.state = PassState(lambda: Pass(owner, next(serials)))
         return state

@@ -1,13 +1,12 @@
 """Sites: a name and an `at`. Knows their order, and why one has no data."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeAlias
 
 from torch import nn
 
-from pyhookext.errors import InvalidValueError, NoDataError, Notice, suggestion, type_name
+from pyhookext.errors import InvalidValueError, NoDataError, notify, suggestion, type_name
 from pyhookext.hooks.layer_kinds import is_never_called
 from pyhookext.hooks.selection import Named
 
@@ -130,7 +129,7 @@ class Sites:
         """Warn, once for each reason."""
         if reason not in self._announced and not self.quiet:
             self._announced.add(reason)
-            warnings.warn(f"{what} {reason}", Notice, stacklevel=2)
+            notify(f"{what} {reason}")
 
     def check_at(self, at: str) -> None:
         if at not in self.ats:

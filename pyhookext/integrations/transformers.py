@@ -1,7 +1,6 @@
 """`hx.watch` for the Transformers `Trainer`."""
 
 import functools
-import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from pyhookext.errors import InvalidValueError, Notice, type_name
+from pyhookext.errors import InvalidValueError, notify, type_name
 from pyhookext.files import replacing
 from pyhookext.hooks.selection import Layers
 from pyhookext.integrations.base import CallbackBase
@@ -105,11 +104,9 @@ def _saved_state(args: TrainingArguments, step: int) -> Any:
             ) from error
         if not isinstance(saved, dict) or saved.get("step", step) == step:
             return saved
-    warnings.warn(
+    notify(
         f"The monitor starts empty at step {step}: there is no {_STATE_FILE} of that step in "
         f"{' or '.join(map(str, folders))}. For a checkpoint elsewhere, name it in "
-        "TrainingArguments(resume_from_checkpoint=...) too.",
-        Notice,
-        stacklevel=2,
+        "TrainingArguments(resume_from_checkpoint=...) too."
     )
     return None

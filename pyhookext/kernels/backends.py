@@ -2,12 +2,11 @@
 
 import functools
 import os
-import warnings
 from typing import NamedTuple
 
 import torch
 
-from pyhookext.errors import InvalidValueError, Notice
+from pyhookext.errors import InvalidValueError, notify
 from pyhookext.kernels import native, self_check
 
 FORCING_VARIABLE = "PYHOOKEXT_BACKEND"
@@ -75,7 +74,7 @@ def is_native(device: torch.device) -> bool:
     name, reason, _ = choose(device)
     if name == "torch":
         message = f"pyhookext uses plain torch ops on {device}, which is much slower: {reason}."
-        warnings.warn(message, Notice, stacklevel=2)
+        notify(message)
     return name != "torch"
 
 

@@ -1,12 +1,11 @@
 """What happens at the boundary of a step."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pyhookext.errors import Notice
+from pyhookext.errors import notify
 from pyhookext.hooks.attachment import Attachment
 from pyhookext.kernels.streams import is_capturing
 from pyhookext.monitor.audit import Audit
@@ -206,5 +205,5 @@ class Stepper:
         capturing = any(is_capturing(device) for device, _ in self._recorder.tables)
         if capturing:
             message = "to=, log= and the guard cannot act inside a CUDA graph. Step outside it."
-            warnings.warn(message, Notice, stacklevel=2)
+            notify(message)
         return capturing

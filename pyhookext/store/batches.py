@@ -99,8 +99,7 @@ def _check_arguments(batches: Any, mask: Getter, ids: Getter) -> None:
     if ids is None and isinstance(_sampler(batches), RandomSampler):
         notify(
             "The loader shuffles, so the stored sample indices are not the data set's, and "
-            "resuming needs the same seed. Pass shuffle=False, or give the indices as ids=.",
-            stacklevel=4,
+            "resuming needs the same seed. Pass shuffle=False, or give the indices as ids=."
         )
 
 

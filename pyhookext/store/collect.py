@@ -123,11 +123,10 @@ def _counted(unread: Iterator[Batch], batches: Any, show: bool) -> Iterator[Iter
 
 def _compare_ranks(manifests: list[Manifest]) -> None:
     if len({each.recipe.weights for each in manifests}) > 1:
-        notify("The ranks had different weights or buffers. Load one checkpoint on all.", 3)
+        notify("The ranks had different weights or buffers. Load one checkpoint on all.")
     starts = [each.shards[0].data for each in manifests if each.shards]
     if len(set(starts)) < len(starts):
         notify(
             "Several ranks were given the same batches, so the store has their rows more than "
-            "once. Give each rank its own share, for example with a DistributedSampler.",
-            stacklevel=3,
+            "once. Give each rank its own share, for example with a DistributedSampler."
         )

@@ -131,8 +131,7 @@ def store_of(folder: Path, manifests: list[Manifest]) -> Store:
         detail = f" ({done} of {ranks} ranks are done)" if ranks > 1 else ""
         notify(
             f"The store in {folder} is unfinished{detail}, so it has only some of its rows. "
-            "Unless collect is still running, run the same call again.",
-            stacklevel=3,
+            "Unless collect is still running, run the same call again."
         )
     return store
 

@@ -1,13 +1,12 @@
 """A private name that a torch release lacks must cost only the feature that needs it."""
 
 import pkgutil
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pyhookext.errors import Notice, UnsupportedError
+from pyhookext.errors import UnsupportedError, notify
 
 
 def private(name: str, stand_in: Callable[..., Any], cost: str | None) -> Callable[..., Any]:
@@ -39,7 +38,7 @@ _announced: set[str] = set()
 def announce_missing(name: str, cost: str) -> None:
     if name not in _announced:
         _announced.add(name)
-        warnings.warn(_lacking(name, cost), Notice, stacklevel=2)
+        notify(_lacking(name, cost))
 
 
 def _lacking(name: str, cost: str) -> str:

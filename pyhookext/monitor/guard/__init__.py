@@ -1,6 +1,5 @@
 """Checks every step, decides whether it may be applied, and has the cause of a fault found."""
 
-import warnings
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from pyhookext.errors import Error, Notice, type_name, warn_without_raising
+from pyhookext.errors import Error, notify, type_name, warn_without_raising
 from pyhookext.incidents.explain import with_batch
 from pyhookext.incidents.model_call import ModelCall
 from pyhookext.incidents.values import count_nonfinite
@@ -194,7 +193,7 @@ class Guard:
             self._warned.add(incident.kind)
             later = "Later incidents of this kind are in the monitor's report, with no warning."
             if action == "warn":
-                warnings.warn(str(incident.noting(later)), Notice, stacklevel=2)
+                notify(str(incident.noting(later)))
             else:
                 warn_without_raising(str(incident.noting(later, *self._if_alone())))
         return SKIP if action == "skip" else None
