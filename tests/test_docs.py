@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 # The example of cuda.md needs a GPU.
 PAGES = [
@@ -22,6 +22,29 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "example"})
+
+
+def words(text):
+    """Without the figures and histograms, whose last digits depend on the processor."""
+    return " ".join(re.sub(r"-?\d[\d.,e-]*|[▁-█]", " ", text).split())
+
+
+@pytest.mark.slow
+def test_the_readme_shows_what_its_examples_print(tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    of_command, *of_python = re.findall(r"```text\n(.*?)```", readme, re.DOTALL)
+    command, _, shown = of_command.partition("\n")
+    assert command == "$ pyhookext run examples/train.py"
+    printed = python(
+        "-m", "pyhookext", "run", "--out", tmp_path / "run", "examples/train.py"
+    ).stderr
+    for line in shown.replace("...", "").splitlines():
+        assert line.strip() in printed.replace(f"{ROOT}/", "")
+
+    source = "\n".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
+    printed = words(python("-c", source, cwd=tmp_path).stdout)
+    for part in "...".join(of_python).split("..."):
+        assert words(part) in printed
 
 
 def test_every_link_leads_somewhere():

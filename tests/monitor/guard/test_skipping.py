@@ -49,7 +49,7 @@ def test_the_run_equals_one_without_the_bad_batches(kind, with_closure):
     assert_identical(everything(model, optimizer), everything(reference, plain))
     found = [(each.kind, each.step, each.skipped) for each in mon.incidents]
     assert found == [("nonfinite", 0, True), ("spike", 16, True), ("nonfinite", 17, True)]
-    assert len(told) == 2
+    assert [each.filename for each in told] == [__file__] * 2
 
 
 def test_other_monitors_see_no_update():
