@@ -45,7 +45,15 @@ def install(slot: RemovableHandle, hook: Any, *, first: bool) -> None:
             each[slot.id] = True
         table[slot.id] = hook
         if first:
-            table.move_to_end(slot.id, last=False)
+            _move_to_end(table, [key for key in list(table) if key != slot.id])
+
+
+def _move_to_end(table: Any, keys: list[int]) -> None:
+    """After `OrderedDict.move_to_end`, the compiler of torch 2.10 guards on the wrong entries.
+
+    No Python code runs in between, so another thread never finds a hook missing.
+    """
+    table.update(zip(keys, map(table.pop, keys), strict=True))
 
 
 def uninstall(handle: RemovableHandle, hook: Any) -> None:
