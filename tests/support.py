@@ -26,6 +26,11 @@ def need_tool(name):
         refuse(f"{name} is not installed")
 
 
+def need_transformers_5():
+    """For a test that reaches into a model whose modules were laid out otherwise before."""
+    return pytest.importorskip("transformers", minversion="5")
+
+
 def run(*command, cwd=ROOT, status=0, **variables):
     """The finished process, which must have ended with `status`."""
     done = subprocess.run(

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pyhookext as hx
 from benchmarks.ports.scoring import FAMILIES
+from tests.comparison.families import named
 from tests.comparison.making import transpose, twins, words
 from tests.support import Apply
 
@@ -72,9 +73,9 @@ def test_a_model_that_rounds_otherwise_with_gradients_on():
     hx.compare(reference, candidate, torch.randn(32, 64), backward=True).assert_same()
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda each: each.name)
-def test_a_sound_port_has_the_same_gradients(family):
-    result = hx.compare(*family.models(), backward=True)
+@pytest.mark.parametrize("name", [each.name for each in FAMILIES])
+def test_a_sound_port_has_the_same_gradients(name):
+    result = hx.compare(*named(name).models(), backward=True)
     result.assert_same()
     assert {"grad_output", "param_grad"} <= {each.at for each in result.rows}
 

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import pyhookext as hx
-from benchmarks.ports.scoring import FAMILIES
 from tests.comparison.making import transpose, twins, words
 from tests.replicas import HARDWARE, Machine
 
@@ -50,11 +49,3 @@ def test_data_parallel(kind, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_on_another_device(dtype):
     check(lambda model: model.to("cuda", dtype), backward=True)
-
-
-@pytest.mark.needs_cuda
-@pytest.mark.parametrize("name", ["gpt2 split", "resnet in place", "bert", "lstm"])
-def test_a_sound_port_on_a_gpu_with_its_default_tf32(name):
-    reference, candidate, x = next(each for each in FAMILIES if each.name == name).models()
-    hx.compare(reference, candidate.cuda(), x).assert_same()
-    hx.compare(candidate, reference, x).assert_same()

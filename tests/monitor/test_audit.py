@@ -9,7 +9,7 @@ from torch import nn
 
 import pyhookext as hx
 from benchmarks.scorecard import tasks
-from tests.support import mlp
+from tests.support import mlp, need_transformers_5
 
 
 def train(model, optimizer, steps, zero_grad=True, x=None):
@@ -163,6 +163,7 @@ def test_a_compiled_model():
 
 
 def test_a_router_collapses_among_experts_that_share_one_tensor():
+    need_transformers_5()
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**tasks.TINY_LM))
     optimizer, block = torch.optim.Adam(model.parameters(), 1e-4), model.model.layers[1]
     mon = hx.watch(model, optimizer=optimizer)

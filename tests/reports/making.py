@@ -4,13 +4,12 @@ import math
 from collections import OrderedDict
 from dataclasses import replace
 
-import pytest
 import torch
 from torch import nn
 
 import pyhookext as hx
 from pyhookext.record.incident import Incident, as_event
-from tests.support import Apply
+from tests.support import Apply, need_transformers_5
 
 HOSTILE_NAMES = [
     "</script><script>window['hacked']=1</script>",
@@ -131,7 +130,7 @@ def drifting_run(folder):
 
 def mixtral_run(folder):
     """The run, and how many tokens each expert got in each of two windows."""
-    transformers = pytest.importorskip("transformers")
+    transformers = need_transformers_5()
     sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 32, "num_local_experts": 4}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
     model = transformers.MixtralModel(transformers.MixtralConfig(**sizes, **heads))

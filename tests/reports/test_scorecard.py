@@ -4,6 +4,7 @@ import pytest
 
 import pyhookext as hx
 from benchmarks.scorecard import loops, planted, sound, transferred
+from tests.support import need_transformers_5
 
 # docs/findings.md names them.
 MISSED = ("nan_loss_finite_gradients", "softmax_before_cross_entropy")
@@ -74,4 +75,6 @@ def test_faults_in_other_architectures():
     ],
 )
 def test_a_sound_run_raises_no_alarm(name):
+    if name == "mixtral":  # With Transformers 4, an expert of this run does get no more tokens.
+        need_transformers_5()
     assert SOUND[name].mistake(SOUND[name].run(0)) is None
