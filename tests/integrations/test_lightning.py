@@ -115,7 +115,7 @@ def test_a_resumed_run_goes_on_in_its_log(tmp_path):
         before, batches(), batches(1)
     )
     trainer(WatchCallback(**options), max_epochs=3).fit(
-        after, batches(), batches(1), ckpt_path=tmp_path / "epoch=0.ckpt", weights_only=True
+        after, batches(), batches(1), ckpt_path=tmp_path / "epoch=0.ckpt", **WEIGHTS_ONLY
     )
     run = hx.open_run(tmp_path / "log")
     assert run.history("fc")["step"].tolist() == list(range(12))
