@@ -41,10 +41,11 @@ class Adversaries(lightning.LightningModule):
 
     def training_step(self, batch):
         for optimizer, sign in zip(self.optimizers(), (1, -1), strict=True):
-            with self.toggled_optimizer(optimizer):
-                optimizer.zero_grad()
-                self.manual_backward(sign * self.critic(self(batch)).mean())
-                optimizer.step()
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(sign * self.critic(self(batch)).mean())
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
 
     def configure_optimizers(self):
         return [torch.optim.Adam(each.parameters()) for each in (self.generator, self.critic)]
@@ -67,7 +68,12 @@ def fit_transformers():
     model = transformers.GPT2LMHeadModel(config)
     rows = [{"input_ids": each, "labels": each} for each in torch.randint(16, (24, 5))]
     settings = transformers.TrainingArguments(
-        "unused", num_train_epochs=1, use_cpu=True, save_strategy="no", disable_tqdm=True
+        "unused",
+        num_train_epochs=1,
+        use_cpu=True,
+        save_strategy="no",
+        disable_tqdm=True,
+        report_to="none",
     )
     trainer = transformers.Trainer(model, settings, train_dataset=rows)
     trainer.remove_callback(transformers.PrinterCallback)
