@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import pyhookext as hx
 from benchmarks import models
-from benchmarks.timing import Race, heading, row
+from benchmarks.timing import Race, heading, keep_freed_memory, row
 
 EVERY = 50
 GUARD: dict[str, Any] = {"explain": True, "on_nonfinite": "skip", "on_spike": "skip"}
@@ -78,6 +78,7 @@ def classification(output: Tensor, truth: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     heading(f"AdamW step with the guard, explain=True and every={EVERY}, time over bare")
     for make, rounds in ((models.resnet18, 41), (models.distilgpt2, 21)):
         steps(workload := make(), rounds)

@@ -12,7 +12,7 @@ import time
 import torch
 
 from benchmarks import models
-from benchmarks.timing import Race, heading, row
+from benchmarks.timing import Race, heading, keep_freed_memory, row
 
 # Two recorded steps, and most of those that the audit of the optimizer samples.
 STEPS = 100
@@ -20,6 +20,7 @@ WORKLOADS = {"ResNet-18": models.resnet18, "distilgpt2": models.distilgpt2}
 
 
 def script(name: str) -> None:
+    keep_freed_memory()
     workload = WORKLOADS[name]()
     step = models.training_step(workload.model, torch.optim.SGD(workload.model.parameters(), 1e-4))
     for _ in sys.stdin:

@@ -16,14 +16,14 @@ from torch import nn
 
 import pyhookext as hx
 from benchmarks import models
-from benchmarks.timing import anonymous_bytes, heading, row
+from benchmarks.timing import anonymous_bytes, heading, keep_freed_memory, row
 from pyhookext.log import open_logs
 from pyhookext.log.folder import Writer
 from pyhookext.log.segment import SegmentFile, Span, write_segment
 from pyhookext.record import codec
 
 SITES = 600
-TURNS, TURN_SECONDS = 6, 17
+TURNS, TURN_SECONDS = 10, 8
 
 
 def deep_mlp(layers: int) -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -79,9 +79,14 @@ def step_time(workload: models.Workload, folder: Path) -> None:
 def tiny_gpt2() -> models.Workload:
     """The worst case: many sites, and next to no work for each."""
     config = transformers.GPT2Config(
-        vocab_size=256, n_embd=32, n_layer=6, n_head=2, use_cache=False
+        vocab_size=256,
+        n_embd=32,
+        n_layer=6,
+        n_head=2,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
     )
-    config.bos_token_id = config.eos_token_id = 0
     model = transformers.GPT2LMHeadModel(config)
     return models.Workload("GPT-2 of width 32, 2x32", model, lambda: torch.randint(256, (2, 32)))
 
@@ -170,6 +175,7 @@ if __name__ == "__main__":
         memory(scratch / "memory")
         # A child's peak memory is at least its parent's, so the large models come last.
         long_run(scratch)
+        keep_freed_memory()
         step_time(models.resnet18(), scratch / "resnet")
         step_time(models.distilgpt2(), scratch / "gpt2")
         step_time(tiny_gpt2(), scratch / "tiny")

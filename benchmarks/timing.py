@@ -1,5 +1,6 @@
 """Interleaved timing, and the rows that the suites print."""
 
+import ctypes
 import gc
 import random
 import statistics
@@ -44,6 +45,16 @@ class Race:
         """The median, over the rounds, of one runner's time over another's."""
         pairs = zip(self._times[name], self._times[baseline], strict=True)
         return statistics.median(a / b for a, b in pairs)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns freed activations to the system by chance, which moves a step by up to 15%.
+
+    From here on no runner pays for page faults, so that the bare model is at its fastest.
+    """
+    trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
 
 
 def heading(title: str) -> None:

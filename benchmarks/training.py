@@ -10,7 +10,7 @@ from torch import nn
 import pyhookext as hx
 from benchmarks import models
 from benchmarks.baselines import hook_leaves, mean_norm_histc
-from benchmarks.timing import Race, anonymous_bytes, heading, row
+from benchmarks.timing import Race, anonymous_bytes, heading, keep_freed_memory, row
 
 EVERY = 50
 
@@ -86,5 +86,6 @@ def memory() -> None:
 if __name__ == "__main__":
     memory()
     steps_and_reports()
-    training_step(models.resnet18(), rounds=21)
-    training_step(models.distilgpt2(), rounds=5)
+    keep_freed_memory()
+    training_step(models.resnet18(), rounds=41)
+    training_step(models.distilgpt2(), rounds=15)

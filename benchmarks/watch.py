@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import pyhookext as hx
 from benchmarks import models
 from benchmarks.baselines import hook_leaves, mean_norm_histc
-from benchmarks.timing import Race, anonymous_bytes, heading, row
+from benchmarks.timing import Race, anonymous_bytes, heading, keep_freed_memory, row
 from pyhookext.kernels import moments
 from pyhookext.kernels.accumulate import accumulate_many
 from pyhookext.kernels.state import zero_words
@@ -100,5 +100,6 @@ if __name__ == "__main__":
     per_hook()
     among_many_sites()
     many_gradients()
+    keep_freed_memory()
     for workload, target in ((models.resnet18(), 1.10), (models.distilgpt2(), 1.05)):
         forward_pass(workload, target)
