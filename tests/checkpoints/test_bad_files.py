@@ -220,6 +220,16 @@ def test_too_many_tensors_without_names(monkeypatch):
     assert "damaged" not in str(caught.value)
 
 
+@pytest.mark.parametrize("save", [making.legacy, saved])
+def test_too_many_tensors_are_noticed_before_they_are_built(save, monkeypatch):
+    data = save({f"w{i}": view for i, view in enumerate(torch.zeros(4100))})
+    monkeypatch.setattr(limits, "TENSORS_IN_A_FILE", 4100)
+    assert len(hx.read_checkpoint(io.BytesIO(data)).state_dict) == 4100
+    monkeypatch.setattr(limits, "TENSORS_IN_A_FILE", 4050)
+    with pytest.raises(hx.Error, match="found 4,100"):
+        hx.read_checkpoint(io.BytesIO(data))
+
+
 @pytest.mark.parametrize(
     "opcodes",
     [b"\x8e" + struct.pack("<Q", 2**40), b"\x96" + struct.pack("<Q", 2**40), b"X\xff\xff\xff\x7f"],

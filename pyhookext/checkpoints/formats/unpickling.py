@@ -7,6 +7,7 @@ length or memo index asks for, and lets a pickle set attributes on anything.
 """
 
 import pickle
+import re
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
@@ -24,6 +25,9 @@ from pyhookext.checkpoints.placeholders import Placeholder
 from pyhookext.torch_internals.serialization import METADATA
 
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# The end of a storage's id: TUPLE, a memo entry, BINPERSID.
+_STORAGE_ID = re.compile(rb"t(?:\x94|q.|r...\0)Q", re.DOTALL)
+_LOOK_AHEAD_AFTER, _LOOK_AHEAD_BYTES = 4000, 2**26
 _Reader = Callable[[Any], Any] | None
 
 
@@ -82,7 +86,7 @@ class _Unpickler(pickle._Unpickler):
         # Python 2 kept NumPy's bytes in strings, which only latin1 gives back unchanged.
         super().__init__(file, encoding="latin1")
         self._resolve, self._embedded, self._most_copied = resolve, embedded, 2**20 + 8 * len(file)
-        self._ids = self._named_tensors = self._copied = 0
+        self._file, self._ids, self._named_tensors, self._copied = file, 0, 0, 0
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype | torch.qscheme):
@@ -96,6 +100,11 @@ class _Unpickler(pickle._Unpickler):
         if self._resolve is None:
             raise FormatError("Its tensors are kept outside it. Pass the archive that it is from.")
         self._ids += 1
+        if self._ids == _LOOK_AHEAD_AFTER:
+            # Reaching the limit one tensor at a time would take many seconds.
+            here = self._file.tell()
+            ahead = len(_STORAGE_ID.findall(self._file, here, here + _LOOK_AHEAD_BYTES))
+            limits.check(self._ids + ahead, limits.TENSORS_IN_A_FILE, "tensors")
         limits.check(self._ids, limits.TENSORS_IN_A_FILE, "tensors")
         return self._resolve(saved_id)
 
