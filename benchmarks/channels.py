@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-import pyhookext as hx
 from benchmarks.baselines import same_moments
+from benchmarks.statistics import read_stats
 from benchmarks.timing import Race, heading, row
 
 TOKENS = (32, 512, 1024)
@@ -16,10 +16,10 @@ TOKENS = (32, 512, 1024)
 def per_channel(label: str, shape: tuple[int, ...], dim: int) -> None:
     others = [each for each in range(len(shape)) if each != dim]
     runners: dict[str, Callable[[Tensor], object]] = {
-        "channels": functools.partial(hx.stats, channel_dim=dim),
-        "whole": hx.stats,
-        "channels, bare": functools.partial(hx.stats, channel_dim=dim, histogram=False),
-        "whole, bare": functools.partial(hx.stats, histogram=False),
+        "channels": functools.partial(read_stats, channel_dim=dim),
+        "whole": read_stats,
+        "channels, bare": functools.partial(read_stats, channel_dim=dim, histogram=False),
+        "whole, bare": functools.partial(read_stats, histogram=False),
         "torch": functools.partial(same_moments, dims=others),
     }
     race = Race(runners, lambda: torch.randn(shape), rounds=11)
@@ -37,7 +37,7 @@ def masked(dim: int | None) -> None:
         "that drops 10% of tokens at random": torch.rand(batch, tokens) > 0.1,
     }
     runners = {
-        label: functools.partial(hx.stats, channel_dim=dim, mask=mask)
+        label: functools.partial(read_stats, channel_dim=dim, mask=mask)
         for label, mask in {**masks, "none": None}.items()
     }
     race = Race(runners, lambda: torch.randn(TOKENS))

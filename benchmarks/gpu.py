@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import pyhookext as hx
 from benchmarks.baselines import same_difference, same_figures
 from benchmarks.models import Workload
+from benchmarks.statistics import read_stats
 from benchmarks.timing import Race, heading, row
 from pyhookext.kernels import moments
 from pyhookext.kernels.accumulate import Extras, accumulate_many, accumulator
@@ -81,7 +82,7 @@ def bandwidth(device: torch.device, dtype: torch.dtype, size: int) -> None:
     for name, (_, target) in passes.items():
         row(name, 100 * timed.ratio("copy", name) / 2, "%", at_least=target)
     row("a capture", 100 * timed.ratio("copy", "capture"), "%")
-    peers = race({"stats": hx.stats, "torch": same_figures}, x.flatten(), calls // 10 or 1)
+    peers = race({"stats": read_stats, "torch": same_figures}, x.flatten(), calls // 10 or 1)
     row("hx.stats against the same by torch ops", peers.ratio("torch", "stats"), at_least=8)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 import pyhookext as hx
 from benchmarks import models
 from benchmarks.baselines import mean_norm_histc, same_figures, same_moments
+from benchmarks.statistics import read_stats
 from benchmarks.timing import Race, heading, row
 
 
@@ -39,7 +40,7 @@ def one_tensor(power: int) -> None:
         )
     for label, (peer, histogram) in pairs.items():
         runners: dict[str, Callable[[Tensor], object]]
-        runners = {"peer": peer, "ours": functools.partial(hx.stats, histogram=histogram)}
+        runners = {"peer": peer, "ours": functools.partial(read_stats, histogram=histogram)}
         row(label, Race(runners, lambda: torch.randn(2**power), rounds=11).ratio("peer", "ours"))
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +17,8 @@ from pyhookext.kernels.difference import difference
 LARGE = 2**24
 
 
-def read_stats(x: Tensor, histogram: bool = True) -> float:
-    return hx.stats(x, histogram=histogram).mean
+def read_stats(x: Tensor, histogram: bool | hx.Bins = True, **options: Any) -> float:
+    return hx.stats(x, histogram=histogram, **options).mean
 
 
 def against_torch(power: int) -> None:
