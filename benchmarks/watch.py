@@ -23,15 +23,21 @@ def per_hook() -> None:
         for x in inputs:
             layer(x)
 
-    layers = {name: nn.Identity() for name in ("bare", "ours", "python")}
-    hx.watch(layers["ours"], at="output")
+    layers = {name: nn.Identity() for name in ("bare", "python", "inner", "whole")}
+    hx.watch(_model := nn.Sequential(layers["inner"]), at="output")
+    hx.watch(layers["whole"], at="output")
     hook_leaves(layers["python"], mean_norm_histc)
     runners = {name: functools.partial(call_on_each, layer) for name, layer in layers.items()}
     race = Race(runners, lambda: list(torch.randn(CALLS, 1024)), rounds=41)
-    ours, python = (race.seconds(name) - race.seconds("bare") for name in ("ours", "python"))
-    heading("One hook call on 1,024 elements")
-    row("hx.watch", ours / CALLS * 1e6, "us")
-    row("time over a Python mean + norm + histc hook", ours / python, at_most=1 / 3)
+    added = {name: race.seconds(name) - race.seconds("bare") for name in layers}
+    for name, title in (
+        ("inner", "One hook call on 1,024 elements"),
+        ("whole", "The same where the layer is the model, whose input and output are read too"),
+    ):
+        heading(title)
+        row("hx.watch", added[name] / CALLS * 1e6, "us")
+        ratio = added[name] / added["python"]
+        row("time over a Python mean + norm + histc hook", ratio, at_most=1 / 3)
 
 
 def among_many_sites() -> None:
