@@ -8,6 +8,7 @@ import warnings
 
 import torch
 import torch._dynamo
+import torch._subclasses.schema_check_mode  # Torch imports it late, and it needs one of the names.
 from torch import nn
 
 # With what the library must announce, if anything. Torch's own code goes on using most of them.
