@@ -1,6 +1,7 @@
 """Run by torchrun. Each rank checks the merged report against one plain process's tensors."""
 
 import copy
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -93,7 +94,8 @@ def compiled_ddp(model):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    # Ranks that wait for each other in vain must fail the test, not hold it for half an hour.
+    dist.init_process_group("gloo", timeout=timedelta(minutes=2))
     count = dist.get_world_size()
     meshes = [init_device_mesh("cpu", (count,))]
     if count == 4:

@@ -67,7 +67,7 @@ class Guard:
     def start(self, with_optimizer: bool) -> None:
         self.checks.make_room()
         if with_optimizer and any(each in _STOPPING for each in self.policy):
-            self._agreement = Agreement()
+            self._agreement = Agreement(self.parameters.model)
 
     def reset(self) -> None:
         self.incidents.kept = []

@@ -1,7 +1,9 @@
 """Run on each rank of the tests' process group. A bad batch reaches the last rank alone."""
 
 import copy
+import gc
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -70,9 +72,36 @@ def no_rank_waits_in_vain(rank):
         mon.close()
 
 
+def beside_other_monitors(rank, is_last):
+    """One was never closed and lives longer on some ranks. Another is the first rank's alone."""
+    model = DistributedDataParallel(Net())
+    optimizer, forgotten = watched(model, on_nonfinite="raise")
+    train(model, optimizer, sound(2))
+    if rank == 0:
+        del model, optimizer, forgotten
+        gc.collect()
+    skipping_alike(DistributedDataParallel, Net, is_last)
+
+    with watched(torch.nn.Linear(2, 2), on_nonfinite="raise")[1] if rank == 0 else nullcontext():
+        skipping_alike(DistributedDataParallel, Net, is_last)
+
+
+def attached_after_the_backward_pass(is_last):
+    model = DistributedDataParallel(FiniteGradients())
+    model(batch()[0]).sum().backward()
+    optimizer, mon = watched(model.module, on_nonfinite="skip")
+    optimizer.step()
+    train(model, optimizer, [batch(3 if is_last else None)])
+    assert [(x.step, x.skipped) for x in mon.incidents] == [(1, True)]
+    mon.close()
+
+
 def check_all():
     rank = dist.get_rank()
+    is_last = rank == dist.get_world_size() - 1
+    beside_other_monitors(rank, is_last)
+    attached_after_the_backward_pass(is_last)
     for wrap in (DistributedDataParallel, sharded):
         for kind in (Net, FiniteGradients):
-            skipping_alike(wrap, kind, rank == dist.get_world_size() - 1)
+            skipping_alike(wrap, kind, is_last)
     no_rank_waits_in_vain(rank)
