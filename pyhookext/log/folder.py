@@ -67,6 +67,22 @@ def writers_in(folder: Path) -> dict[Writer, WriterFiles]:
     return dict(sorted(found.items()))
 
 
+def states_and_files(
+    folder: Path,
+) -> tuple[dict[Writer, liveness.State], dict[Writer, WriterFiles]]:
+    """Asks who lives before it lists the files, so a writer that has ended has left them all.
+
+    One that closes while it is asked about seems killed, until the listing shows its closing file.
+    """
+    asked = {writer: files.state() for writer, files in writers_in(folder).items()}
+    writers = writers_in(folder)
+    states: dict[Writer, liveness.State] = {
+        writer: asked.get(writer, "running") if files.closed_after is None else "closed"
+        for writer, files in writers.items()
+    }
+    return states, writers
+
+
 def changes_in(folder: Path) -> list[object]:
     """Differs from an earlier result if there is more to read, or a writer has ended."""
     return [

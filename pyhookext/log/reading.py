@@ -14,6 +14,7 @@ from pyhookext.errors import InvalidValueError, warn_without_raising
 from pyhookext.hooks.sites import Site, Sites
 from pyhookext.kernels import moments, site_state
 from pyhookext.log.folder import Writer, WriterFiles
+from pyhookext.log.liveness import State
 from pyhookext.log.segment import DamagedSegmentError, SegmentFile, Span
 from pyhookext.log.thinning import thinned
 from pyhookext.record.merge import merge, without_copies
@@ -50,7 +51,9 @@ class _Segment:
 class Log:
     """The log as it was when it was opened."""
 
-    def __init__(self, folder: Path, writers: Mapping[Writer, WriterFiles]) -> None:
+    def __init__(
+        self, folder: Path, writers: Mapping[Writer, WriterFiles], states: Mapping[Writer, State]
+    ) -> None:
         self.folder = folder
         # The files that could not be read, and the sign of each.
         self.damaged: dict[str, str] = {}
@@ -69,8 +72,8 @@ class Log:
             records.update(zip(ranks, without_copies([records[x] for x in ranks]), strict=True))
         self._own_sites = {writer: set(record.index) for writer, record in records.items()}
         self._segments.sort(key=lambda each: each.span.first)
-        latest = (y for x, y in writers.items() if not any(each.follows(x) for each in writers))
-        self.state = min((each.state() for each in latest), key=_STATES.index)
+        latest = (x for x in writers if not any(each.follows(x) for each in writers))
+        self.state = min((states[each] for each in latest), key=_STATES.index)
         # All but the history and the histograms.
         self.totals = self._with_channels(_as_one(records), writers)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from pyhookext.errors import InvalidTypeError, InvalidValueError, type_name
 from pyhookext.files import file_errors
 from pyhookext.log import open_logs
-from pyhookext.log.folder import logs_inside, writers_in
+from pyhookext.log.folder import logs_inside, states_and_files
 from pyhookext.log.reading import Log, up_to_attempt
 from pyhookext.reports import json_format
 from pyhookext.reports.report import Report
@@ -44,8 +44,9 @@ def open_run(path: str | os.PathLike[str], *, attempt: int | None = None) -> Rep
 
 def _open_log(folder: Path, attempt: int | None) -> Log:
     open_logs.flush(folder)
-    if writers := writers_in(folder):
-        return Log(folder, writers if attempt is None else up_to_attempt(writers, attempt))
+    states, writers = states_and_files(folder)
+    if writers:
+        return Log(folder, writers if attempt is None else up_to_attempt(writers, attempt), states)
     if inside := logs_inside(folder):
         raise InvalidValueError(
             f"Expected one run in {str(folder)!r}, but its subfolders hold the runs "

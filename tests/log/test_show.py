@@ -1,4 +1,5 @@
 import io
+import itertools
 import re
 import sys
 import threading
@@ -8,7 +9,7 @@ import torch
 
 import pyhookext as hx
 from pyhookext.cli import main, show
-from pyhookext.log import reading
+from pyhookext.log import liveness, reading
 from pyhookext.reports import parting
 from tests.log.making import batch, logged, make_model, train, wait_for
 
@@ -146,3 +147,28 @@ def test_follow_keeps_up_until_the_run_ends(tmp_path, monkeypatch, terminal):
     assert not follower.is_alive()
     assert shows("5 steps, 6 sites; ended")
     assert shows("\x1b[2K") == terminal
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "call"),
+    [(liveness, "state_of", 1), (liveness, "state_of", 2), (reading, "SegmentFile", 1)],
+)
+def test_a_run_that_ends_while_it_is_read_is_not_taken_for_killed(
+    cli, monkeypatch, module, name, call
+):
+    monkeypatch.setattr(show, "POLL_SECONDS", 0.01)
+    model, optimizer = make_model()
+    original, calls = getattr(module, name), itertools.count(1)
+
+    def end_first(*arguments, **options):
+        if next(calls) == call:
+            train(model, optimizer, range(2, 5))
+            mon.close()
+        return original(*arguments, **options)
+
+    with hx.watch(model, optimizer=optimizer, log="a") as mon:
+        train(model, optimizer, range(2))
+        monkeypatch.setattr(module, name, end_first)
+        text = cli("a", "--follow")
+    assert "killed" not in text
+    assert "a: 5 steps, 6 sites; ended." in text
