@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -41,12 +42,28 @@ def run(*command, cwd=ROOT, status=0, **variables):
         text=True,
         check=False,
     )
-    assert done.returncode == status, done.stdout[-4000:] + done.stderr[-4000:]
+    output = done.stdout[-4000:] + done.stderr[-4000:]
+    assert done.returncode == status, f"{output}\nIt ended with status {done.returncode}."
     return done
 
 
 def python(*arguments, **options):
     return run(sys.executable, *arguments, **{"PYTHONPATH": str(ROOT), **options})
+
+
+def on_two_ranks(module, folder):
+    """A rank that fails takes the other with it, so the errors of both are shown."""
+    settings = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONFAULTHANDLER": "1",
+    }
+    with ThreadPoolExecutor() as pool:
+        ranks = [pool.submit(python, "-m", module, folder, rank, **settings) for rank in range(2)]
+    if errors := [f"Rank {n}: {x.exception()}" for n, x in enumerate(ranks) if x.exception()]:
+        pytest.fail("\n".join(errors), pytrace=False)
+    return folder
 
 
 def hook_count(model):

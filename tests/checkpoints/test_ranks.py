@@ -1,8 +1,6 @@
 """DDP, both FSDPs and tensor parallelism, in two real processes."""
 
 import shutil
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ import torch
 import pyhookext as hx
 from tests.checkpoints.making import assert_same
 from tests.checkpoints.on_ranks import WAYS, after, build, train
-from tests.support import python
+from tests.support import on_two_ranks
 
 pytestmark = pytest.mark.slow
 KINDS = [wrap.__name__ for wrap in WAYS]
@@ -18,14 +16,7 @@ KINDS = [wrap.__name__ for wrap in WAYS]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    settings = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    with ThreadPoolExecutor() as pool:
-        arguments = ("-m", "tests.checkpoints.on_ranks", folder)
-        for process in [pool.submit(python, *arguments, rank, **settings) for rank in range(2)]:
-            process.result()
-    return folder
+    return on_two_ranks("tests.checkpoints.on_ranks", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,12 @@
 """Real processes: killed, out of space, in each other's way, and as the ranks of a job."""
 
-import functools
 import itertools
 import multiprocessing
 import os
 import random
 import resource
 import signal
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -22,7 +19,7 @@ from pyhookext.store import folder as folders
 from tests.reference import assert_channels
 from tests.store.making import assert_rows, collect_texts, kept_tokens, shard_files, texts
 from tests.store.on_ranks import DATA, build
-from tests.support import python
+from tests.support import on_two_ranks, python
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")]
 FORK = multiprocessing.get_context("fork")
@@ -180,16 +177,7 @@ def test_ranks_without_a_process_group(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    settings = {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    run = functools.partial(python, "-m", "tests.store.on_ranks", folder, **settings)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(run, range(2)))
-    return folder
+    return on_two_ranks("tests.store.on_ranks", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", ["replicated", "sharded", "by_hand", "one_idle", "alone"])
