@@ -5,6 +5,7 @@ import sys
 import threading
 
 import pytest
+import rich
 import torch
 
 import pyhookext as hx
@@ -121,13 +122,15 @@ def test_what_else_sets_two_runs_apart(cli):
     assert "no layer in common" in cli("a", "other")
 
 
-@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize("terminal", [None, "xterm", "dumb"])
 def test_follow_keeps_up_until_the_run_ends(tmp_path, monkeypatch, terminal):
     monkeypatch.setattr(show, "POLL_SECONDS", 0.01)
+    # Another library may have made rich's shared console, when the output was no terminal.
+    rich.get_console()
     # Not capsys, which loses what another thread writes while it is being read.
     monkeypatch.setattr(sys, "stdout", screen := io.StringIO())
-    screen.isatty = lambda: terminal
-    monkeypatch.setenv("TERM", "xterm")
+    screen.isatty = lambda: bool(terminal)
+    monkeypatch.setenv("TERM", terminal or "xterm")
     monkeypatch.setenv("COLUMNS", "300")
     model, optimizer = make_model()
 
@@ -146,7 +149,7 @@ def test_follow_keeps_up_until_the_run_ends(tmp_path, monkeypatch, terminal):
     follower.join(60)
     assert not follower.is_alive()
     assert shows("5 steps, 6 sites; ended")
-    assert shows("\x1b[2K") == terminal
+    assert shows("\x1b[2K") == (terminal == "xterm")
 
 
 @pytest.mark.parametrize(
