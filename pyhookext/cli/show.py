@@ -80,17 +80,17 @@ def _changes(paths: list[str]) -> list[object]:
 @contextlib.contextmanager
 def _display(follows: bool) -> Iterator[Callable[[str], None]]:
     """On a terminal that can move its cursor, each text takes the place of the last."""
-    from rich.console import Console
-    from rich.live import Live
-    from rich.text import Text
+    if follows and sys.stdout.isatty():
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
 
-    # Not rich's shared console, which goes by the output as it was when that was made.
-    console = Console()
-    if not (follows and sys.stdout.isatty() and console.is_interactive):
-        yield lambda text: print(text + "\n" * follows, flush=True)
-        return
-    with Live(console=console, auto_refresh=False) as live:
-        yield lambda text: live.update(Text(text), refresh=True)
+        # Not rich's shared console, which goes by the output as it was when that was made.
+        if (console := Console()).is_interactive:
+            with Live(console=console, auto_refresh=False) as live:
+                yield lambda text: live.update(Text(text), refresh=True)
+            return
+    yield lambda text: print(text + "\n" * follows, flush=True)
 
 
 def _page_path(text: str) -> Path:
